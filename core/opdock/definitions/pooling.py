@@ -1,0 +1,103 @@
+"""Pooling. Backends see MaxPool and SumPool, with the fields of a `Window`; padding takes no part in either."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from opdock.definitions.checks import common_dtype
+from opdock.definitions.creation import full
+from opdock.definitions.pointwise import widen
+from opdock.definitions.primitives import cast
+from opdock.definitions.reductions import reduce_max, reduce_mean, reduce_sum
+from opdock.definitions.windows import Window
+from opdock.ir import dims
+from opdock.ir.dims import Dim
+from opdock.ir.dtypes import FLOATS, NUMBERS, extremes
+from opdock.ir.graph import Value
+from opdock.ir.operator import define, emit
+
+
+def with_partial_windows(window: Window, x: Value) -> Window:
+    """ONNX's `ceil_mode`, as more padding at the end. A window that would start in the padding is dropped."""
+    after = []
+    for axis, (room, step) in enumerate(zip(window.slack(x.shape), window.strides, strict=True)):
+        last = dims.minimum(dims.ceil_divide(room, step), (x.shape[2 + axis] + window.pads[axis] - 1) // step)
+        after.append(dims.maximum(window.pads[window.rank + axis] + last * step - room, 0))
+    return replace(window, pads=(*window.pads[: window.rank], *after))
+
+
+def _emit_pool(x: Value, window: Window) -> Value:
+    return emit([x], x.dtype, (*x.shape[:2], *window.positions(x.shape)), **vars(window))
+
+
+@define("MaxPool", "X -> Y")
+def max_pool(
+    x: Value,
+    *,
+    kernel_shape: Sequence[int],
+    strides: Sequence[int] | None = None,
+    dilations: Sequence[int] | None = None,
+    pads: Sequence[Dim] | None = None,
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    storage_order: int = 0,
+) -> Value:
+    common_dtype(x, among=NUMBERS)
+    window = Window.over(x, kernel_shape, strides, dilations, pads, auto_pad)
+    return _emit_pool(x, with_partial_windows(window, x) if ceil_mode else window)
+
+
+@max_pool.decomposes
+def _(x: Value, **geometry: Any) -> Value:
+    window = Window(**geometry)
+    return reduce_max(window.unfold(x, extremes(x.dtype)[0]), axes=range(-window.rank, 0), keepdims=0)
+
+
+@define("SumPool", "X -> Y")
+def sum_pool(
+    x: Value, *, kernel_shape: Sequence[int], strides: Sequence[int], dilations: Sequence[int], pads: Sequence[Dim]
+) -> Value:
+    common_dtype(x, among=NUMBERS)
+    return _emit_pool(x, Window.over(x, kernel_shape, strides, dilations, pads))
+
+
+@sum_pool.decomposes
+def _(x: Value, **geometry: Any) -> Value:
+    window = Window(**geometry)
+    return reduce_sum(window.unfold(x), axes=range(-window.rank, 0), keepdims=0)
+
+
+@define("AveragePool", "X -> Y")
+def average_pool(
+    x: Value,
+    *,
+    kernel_shape: Sequence[int],
+    strides: Sequence[int] | None = None,
+    dilations: Sequence[int] | None = None,
+    pads: Sequence[Dim] | None = None,
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    count_include_pad: int = 0,
+) -> Value:
+    common_dtype(x, among=FLOATS)
+    stated = Window.over(x, kernel_shape, strides, dilations, pads, auto_pad)
+    window = with_partial_windows(stated, x) if ceil_mode else stated
+    total = sum_pool(widen(x), **vars(window))
+    counted, uncounted = full((1, 1, *x.shape[2:]), 1, total.dtype), window.pads
+    if count_include_pad:
+        included = replace(window, pads=tuple(map(dims.minimum, stated.pads, window.pads)))
+        counted = included.padded(counted, 1)
+        uncounted = tuple(whole - part for whole, part in zip(window.pads, included.pads, strict=True))
+    if all(amount == 0 for amount in uncounted):
+        return cast(total / dims.product(window.kernel_shape), to=x.dtype)
+    return cast(total / sum_pool(counted, **vars(replace(window, pads=uncounted))), to=x.dtype)
+
+
+@define("GlobalAveragePool", "X -> Y")
+def global_average_pool(x: Value) -> Value:
+    return reduce_mean(x, axes=range(2, x.rank), noop_with_empty_axes=1)
+
+
+@define("GlobalMaxPool", "X -> Y")
+def global_max_pool(x: Value) -> Value:
+    return reduce_max(x, axes=range(2, x.rank), noop_with_empty_axes=1)

@@ -1,0 +1,177 @@
+"""Quantisation, and products of quantised tensors. Backends see MatMulInteger and ConvInteger with exact sums."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from opdock.definitions.checks import checked_axis, common_dtype, require
+from opdock.definitions.convolution import checked_convolution, convolve_by_product, with_bias
+from opdock.definitions.creation import full, iota
+from opdock.definitions.movement import gather
+from opdock.definitions.pointwise import clip
+from opdock.definitions.primitives import cast, emit_pointwise, equal, maximum, minimum, round_, where
+from opdock.definitions.products import as_matrices
+from opdock.definitions.reductions import reduce_max, reduce_min
+from opdock.definitions.views import along_axis, conform, with_shape
+from opdock.definitions.windows import Window
+from opdock.ir.dims import Dim
+from opdock.ir.dtypes import FLOAT32, FLOAT64, FLOATS, INT8, INT32, INTEGERS, UINT8, Array, DType, extremes, widened
+from opdock.ir.graph import Value, constant
+from opdock.ir.operator import define, emit
+
+BYTES = (INT8, UINT8)
+
+
+def _spread(parameter: Value, x: Value, axis: int, block_size: int = 0) -> Value:
+    """A scale or zero point, shaped to broadcast over `x`."""
+    if parameter.size == 1:
+        return with_shape(parameter)
+    if block_size:
+        axis = checked_axis(axis, x.rank)
+        parameter = gather(parameter, iota(length=x.shape[axis]) / block_size, axis=axis)
+    elif parameter.rank == 1:
+        parameter = along_axis(parameter, checked_axis(axis, x.rank), x.rank)
+    return conform(parameter, x.shape, broadcasting=True)
+
+
+@define("QuantizeLinear", "x, y_scale, y_zero_point? -> y")
+def quantize_linear(
+    x: Value,
+    scale: Value,
+    zero: Value | None = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: DType | None = None,
+    saturate: int = 1,
+) -> Value:
+    """A node has all three inputs, and they broadcast."""
+    zero = constant(0, UINT8 if output_dtype is None else output_dtype) if zero is None else zero
+    parameters = [_spread(parameter, x, axis, block_size) for parameter in (scale, zero)]
+    return emit_pointwise([x, *parameters], common_dtype(zero, among=INTEGERS), axis=-1)
+
+
+@quantize_linear.decomposes
+def _(x: Value, scale: Value, zero: Value, *, axis: int) -> Value:
+    steps = round_(cast(cast(x, to=scale.dtype) / scale, to=widened(scale.dtype)))
+    return cast(steps + cast(zero, to=steps.dtype), to=zero.dtype)
+
+
+@define("DequantizeLinear", "x, x_scale, x_zero_point? -> y", folds=False)
+def dequantize_linear(
+    x: Value,
+    scale: Value,
+    zero: Value | None = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: DType | None = None,
+) -> Value:
+    """A node has all three inputs, and they broadcast."""
+    zero = constant(0, x.dtype) if zero is None else zero
+    common_dtype(x, zero)
+    scale = scale if output_dtype is None else cast(scale, to=output_dtype)
+    parameters = [_spread(parameter, x, axis, block_size) for parameter in (scale, zero)]
+    return emit_pointwise([x, *parameters], common_dtype(scale, among=FLOATS), axis=-1)
+
+
+@dequantize_linear.decomposes
+def _(x: Value, scale: Value, zero: Value, *, axis: int) -> Value:
+    wide = widened(scale.dtype)
+    return cast((cast(x, to=wide) - cast(zero, to=wide)) * cast(scale, to=wide), to=scale.dtype)
+
+
+@define("DynamicQuantizeLinear", "x -> y, y_scale, y_zero_point")
+def dynamic_quantize_linear(x: Value) -> tuple[Value, Value, Value]:
+    common_dtype(x, among=[FLOAT32])
+    lowest, highest = minimum(reduce_min(x, keepdims=0), 0), maximum(reduce_max(x, keepdims=0), 0)
+    scale = where(equal(highest, lowest), 1, (highest - lowest) / 255)
+    zero = cast(round_(clip(-lowest / scale, *extremes(UINT8))), to=UINT8)
+    return quantize_linear(x, scale, zero), scale, zero
+
+
+def _zero_point(zero: Value | None, x: Value, axis: int) -> Value:
+    common_dtype(x, *([] if zero is None else [zero]), among=BYTES)
+    return constant(0, x.dtype) if zero is None else _spread(zero, x, axis)
+
+
+def _centered(x: Value, zero: Value) -> Value:
+    return cast(x, to=INT32) - cast(zero, to=INT32)
+
+
+@define("MatMulInteger", "A, B, a_zero_point?, b_zero_point? -> Y")
+def matmul_integer(a: Value, b: Value, a_zero: Value | None = None, b_zero: Value | None = None) -> Value:
+    """A node is a MatMul's, with both zero points, each of which broadcasts over its matrix."""
+    a, b, shape, declared = as_matrices(a, b)
+    inputs = [a, b, _zero_point(a_zero, a, -2), _zero_point(b_zero, b, -1)]
+    return with_shape(full(shape, 0, INT32) if a.shape[-1] == 0 else emit(inputs, INT32, shape), *declared)
+
+
+@matmul_integer.computes
+def _(a: Array, b: Array, a_zero: Array, b_zero: Array) -> Any:
+    # float64 holds these sums exactly, and NumPy multiplies it far faster than integers.
+    return ((a.astype(FLOAT64) - a_zero) @ (b.astype(FLOAT64) - b_zero)).astype(np.int64).astype(INT32)
+
+
+@matmul_integer.decomposes
+def _(a: Value, b: Value, a_zero: Value, b_zero: Value) -> Value:
+    return _centered(a, a_zero) @ _centered(b, b_zero)
+
+
+@define("ConvInteger", "x, w, x_zero_point?, w_zero_point? -> y")
+def conv_integer(
+    x: Value,
+    w: Value,
+    x_zero: Value | None = None,
+    w_zero: Value | None = None,
+    *,
+    group: int = 1,
+    kernel_shape: Sequence[int] | None = None,
+    strides: Sequence[int] | None = None,
+    dilations: Sequence[int] | None = None,
+    pads: Sequence[Dim] | None = None,
+    auto_pad: str = "NOTSET",
+) -> Value:
+    """A node is a Conv's, with a scalar zero point for the input and one that broadcasts over the weights."""
+    x, window, shape = checked_convolution(
+        x, w, group, kernel_shape, strides=strides, dilations=dilations, pads=pads, auto_pad=auto_pad
+    )
+    require(x_zero is None or x_zero.size == 1, "x_zero_point must be a scalar")
+    return emit([x, w, _zero_point(x_zero, x, 1), _zero_point(w_zero, w, 0)], INT32, shape, group=group, **vars(window))
+
+
+@conv_integer.decomposes
+def _(x: Value, w: Value, x_zero: Value, w_zero: Value, *, group: int, **geometry: Any) -> Value:
+    return convolve_by_product(_centered(x, x_zero), _centered(w, w_zero), group, Window(**geometry))
+
+
+def _requantize(total: Value, scale: Value, zero: Value) -> Value:
+    return cast(round_(cast(total, to=FLOAT32) * scale) + cast(zero, to=FLOAT32), to=zero.dtype)
+
+
+@define("QLinearMatMul", "a, a_scale, a_zero_point, b, b_scale, b_zero_point, y_scale, y_zero_point -> y")
+def qlinear_matmul(
+    a: Value, a_scale: Value, a_zero: Value, b: Value, b_scale: Value, b_zero: Value, y_scale: Value, y_zero: Value
+) -> Value:
+    total = matmul_integer(a, b, a_zero, b_zero)
+    scales = _spread(a_scale, total, -2), _spread(b_scale, total, -1), _spread(y_scale, total, -2)
+    left, right, result = (cast(scale, to=FLOAT32) for scale in scales)
+    return _requantize(total, left * right / result, _spread(y_zero, total, -2))
+
+
+@define("QLinearConv", "x, x_scale, x_zero_point, w, w_scale, w_zero_point, y_scale, y_zero_point, B? -> y")
+def qlinear_conv(
+    x: Value,
+    x_scale: Value,
+    x_zero: Value,
+    w: Value,
+    w_scale: Value,
+    w_zero: Value,
+    y_scale: Value,
+    y_zero: Value,
+    bias: Value | None = None,
+    **geometry: Any,
+) -> Value:
+    total = with_bias(conv_integer(x, w, x_zero, w_zero, **geometry), bias)
+    return _requantize(total, with_shape(x_scale) * _spread(w_scale, total, 1) / with_shape(y_scale), with_shape(y_zero))

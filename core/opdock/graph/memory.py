@@ -1,0 +1,152 @@
+"""Where values lie, and the planner that lets them share one arena."""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import TypeAlias
+
+from opdock.ir import dims
+from opdock.ir.dims import Dim, Shape, Sizes
+from opdock.ir.dtypes import Array, DType
+from opdock.ir.spec import TensorSpec
+
+# Axes from the outermost in memory to the innermost.
+Order: TypeAlias = tuple[int, ...]
+
+
+@dataclass(eq=False)
+class Allocation:
+    """A constant, one of a launch's buffers (its inputs, then its outputs), or else a part of the arena."""
+
+    nbytes: Dim
+    argument: int | None = None
+    constant: Array | None = None  # its elements lie in row-major order, however NumPy holds them
+    key: Hashable = None  # of the constant, for caching its copy on a device
+
+    @property
+    def in_arena(self) -> bool:
+        return self.argument is None and self.constant is None
+
+
+@dataclass(frozen=True)
+class View:
+    """A tensor within an allocation. Strides and offset count elements."""
+
+    allocation: Allocation
+    dtype: DType
+    shape: Shape
+    strides: Shape
+    offset: Dim = 0
+    name: str = ""
+
+    @classmethod
+    def allocate(cls, dtype: DType, shape: Shape, order: Order | None = None, name: str = "") -> View:
+        return cls(Allocation(dims.product(shape) * dtype.itemsize), dtype, shape, dense_strides(shape, order), 0, name)
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def spec(self) -> TensorSpec:
+        return TensorSpec(self.dtype, self.shape, self.name)
+
+    @property
+    def order(self) -> Order:
+        """The axes by falling stride. Those that take no room keep their places."""
+        moving = [axis for axis in range(self.rank) if self.shape[axis] != 1 and self.strides[axis] != 0]
+        by_stride = iter(sorted(moving, key=lambda axis: -abs(dims.typical(self.strides[axis]))))
+        return tuple(next(by_stride) if axis in moving else axis for axis in range(self.rank))
+
+    def is_dense(self, order: Order | None = None) -> bool:
+        expected = dense_strides(self.shape, order)
+        return all(size == 1 or a == b for size, a, b in zip(self.shape, self.strides, expected, strict=True))
+
+    def is_contiguous_along(self, axis: int) -> bool:
+        return self.shape[axis] == 1 or self.strides[axis] == 1
+
+    def transposed(self, order: Sequence[int]) -> View:
+        return replace(self, shape=tuple(self.shape[n] for n in order), strides=tuple(self.strides[n] for n in order))
+
+    def narrowed(self, axis: int, start: Dim, length: Dim) -> View:
+        shape = (*self.shape[:axis], length, *self.shape[axis + 1 :])
+        return replace(self, shape=shape, offset=self.offset + start * self.strides[axis])
+
+    def broadcast(self, shape: Shape) -> View:
+        strides = [0 if size == 1 else stride for size, stride in zip(self.shape, self.strides, strict=True)]
+        return replace(self, shape=shape, strides=(*[0] * (len(shape) - self.rank), *strides))
+
+    def reshaped(self, shape: Shape) -> View | None:
+        """The same elements under another shape, if strides can say so."""
+        runs = [(size, strides[0]) for size, strides in merge_axes(self.shape, [self.strides])]
+        reversed_strides: list[Dim] = []
+        covered: Dim = 1
+        for size in reversed(shape):
+            reversed_strides.append(runs[-1][1] * covered if runs else 0)
+            covered *= size
+            if runs and covered == runs[-1][0]:
+                covered = 1
+                runs.pop()
+        if len(runs) == 1 and self.is_dense():  # the sizes are equal, but spelled differently
+            return replace(self, shape=shape, strides=dense_strides(shape))
+        return None if runs or covered != 1 else replace(self, shape=shape, strides=tuple(reversed(reversed_strides)))
+
+
+def dense_strides(shape: Shape, order: Order | None = None) -> Shape:
+    strides: list[Dim] = [0] * len(shape)
+    step: Dim = 1
+    for axis in reversed(range(len(shape)) if order is None else order):
+        strides[axis], step = step, step * shape[axis]
+    return tuple(strides)
+
+
+def merge_axes(shape: Shape, strides: Sequence[Shape]) -> list[tuple[Dim, Shape]]:
+    """The fewest loops that walk several tensors in step: for each, its length and every tensor's stride."""
+    loops: list[tuple[Dim, Shape]] = []
+    for axis, size in enumerate(shape):
+        if size == 1:
+            continue
+        steps = tuple(tensor[axis] for tensor in strides)
+        if loops and all(outer == inner * size for outer, inner in zip(loops[-1][1], steps, strict=True)):
+            size = size * loops.pop()[0]  # noqa: PLW2901
+        loops.append((size, steps))
+    return loops
+
+
+class Arena:
+    """Allocations whose lifetimes do not meet share a slot. New sizes move the slots, never their tenants."""
+
+    def __init__(self, steps: Iterable[Iterable[Allocation]], alignment: int = 64) -> None:
+        """`steps` lists what each step touches, in running order."""
+        uses = [[item for item in dict.fromkeys(step) if item.in_arena] for step in steps]
+        last_use = {item: index for index, step in enumerate(uses) for item in step}
+        self.alignment = alignment
+        self.slot_of: dict[Allocation, int] = {}
+        self._tenants: list[set[Dim]] = []
+        capacity: list[int] = []
+        free: defaultdict[int, list[int]] = defaultdict(list)  # by capacity; the last one freed is warmest in cache
+        for index, step in enumerate(uses):
+            for item in (item for item in step if item not in self.slot_of):
+                need = dims.typical(item.nbytes)
+                if free:
+                    best = min(free, key=lambda room: (room < need, abs(room - need)))  # noqa: B023
+                    slot = free[best].pop()
+                    if not free[best]:
+                        del free[best]
+                else:
+                    slot = len(capacity)
+                    capacity.append(0)
+                    self._tenants.append(set())
+                self.slot_of[item], capacity[slot] = slot, max(capacity[slot], need)
+                self._tenants[slot].add(item.nbytes)
+            for item in step:
+                if last_use[item] == index:
+                    free[capacity[self.slot_of[item]]].append(self.slot_of[item])
+
+    def offsets(self, sizes: Sizes) -> list[int]:
+        """Where each slot starts, and then where the arena ends."""
+        rooms = (max(map(sizes.__getitem__, tenants)) for tenants in self._tenants)
+        return [0, *itertools.accumulate(room + -room % self.alignment for room in rooms)]

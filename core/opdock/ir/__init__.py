@@ -1,0 +1,1 @@
+"""The intermediate representation: sizes, specs, graphs, and how operators build them."""

@@ -1,0 +1,1 @@
+"""ONNX in. Opsets and file formats end here."""

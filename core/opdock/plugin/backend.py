@@ -1,0 +1,99 @@
+"""The backend: a table of kernels on host memory, until a subclass says otherwise."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeAlias, TypeVar
+
+from opdock.definitions.primitives import PRIMITIVES
+from opdock.definitions.views import VIEWS
+from opdock.errors import BackendError
+from opdock.graph.kernel import POINTWISE, Kernel
+from opdock.graph.layout import Step, schedule
+from opdock.ir.graph import Graph, Node
+from opdock.plugin.buffer import Buffer, HostBuffer
+from opdock.plugin.host import HOST_COPY, HostProgram, definition_kernel
+from opdock.plugin.program import Program
+
+Precision: TypeAlias = Literal["exact", "fast"]
+Prepared = TypeVar("Prepared")
+
+
+class KernelTable:
+    """One backend's kernels, best first."""
+
+    def __init__(self, kernels: Iterable[Kernel]) -> None:
+        self.by_op: dict[str, list[Kernel]] = {}
+        for kernel in kernels:
+            self.by_op.setdefault(kernel.op, []).append(kernel)
+
+    def select(self, node: Node) -> Kernel | str:
+        """The first kernel that takes the node, or else the last refusal."""
+        refusal: str | None = f"it has no kernel for {node.op}"
+        for kernel in (*self.by_op.get(node.op, ()), *(self.by_op.get(POINTWISE, ()) if node.op in PRIMITIVES else ())):
+            if (refusal := kernel.refusal(node)) is None:
+                return kernel
+        return str(refusal)
+
+
+@dataclass(frozen=True, eq=False)
+class Options:
+    """What the user chose for one model or executor, and the weights that one backend has prepared for it."""
+
+    kernels: KernelTable
+    precision: Precision = "exact"
+    threads: int | None = None
+    prepared: dict[Hashable, Any] = field(default_factory=dict)
+
+    def prepare(self, key: Hashable, make: Callable[[], Prepared]) -> Prepared:
+        """Packs or uploads a constant once for all of a model's plans. Build `key` from `Value.key`."""
+        if key not in self.prepared:
+            self.prepared[key] = make()
+        result: Prepared = self.prepared[key]
+        return result
+
+
+class Backend:
+    """One opened device. Override `allocate` for its own memory, and `compile` to take whole regions."""
+
+    host_memory = True  # whether its buffers are `HostBuffer`s
+    runs_definitions = False  # whether NumPy definitions may stand in for the kernels it lacks
+
+    def __init__(self, name: str, device: str | None) -> None:
+        """`device` is what the user wrote after the colon. Raise a `BackendError` if it cannot be opened."""
+        self.name = name
+        self.open(device)
+
+    @classmethod
+    def devices(cls) -> Sequence[str]:
+        """A line about each device. Raise a `BackendError` that says why, if there is none."""
+        return ["host memory"]
+
+    def open(self, device: str | None) -> None:
+        if device not in (None, "0"):
+            raise BackendError(f"the backend {self.name} has one device, so write {self.name!r}, not {device!r} too")
+
+    def __str__(self) -> str:
+        return self.name
+
+    def allocate(self, nbytes: int) -> Buffer:
+        return HostBuffer.allocate(nbytes)
+
+    def refusal(self, node: Node, options: Options) -> str | None:
+        """Why it cannot run this node, in words, or None if it can. The core decomposes what is refused."""
+        selected = None if node.op in VIEWS else options.kernels.select(node)
+        return selected if isinstance(selected, str) else None
+
+    def compile(self, graph: Graph, options: Options) -> Program:
+        """Compiles a region of nodes that it took. No input or output is empty or constant."""
+        return HostProgram(self.schedule(graph, options, HOST_COPY))
+
+    def schedule(self, graph: Graph, options: Options, copier: Kernel) -> list[Step]:
+        """The region as fused steps with strides, by the core's passes and this backend's kernels."""
+
+        def kernel_for(node: Node) -> Kernel | None:
+            selected = None if node.op in VIEWS else options.kernels.select(node)
+            return definition_kernel(node.op) if isinstance(selected, str) else selected
+
+        return schedule(graph, {node: kernel_for(node) for node in graph.nodes}, copier)

@@ -1,0 +1,1 @@
+"""What runs: plans, models, tensors, executors and streams."""

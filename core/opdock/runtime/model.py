@@ -1,0 +1,87 @@
+"""Whole models."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from opdock.errors import InputError
+from opdock.ir.source import SourceGraph
+from opdock.ir.spec import TensorSpec, format_shape
+from opdock.plugin.backend import Precision
+from opdock.runtime.runner import Runner
+from opdock.runtime.target import Target, choose_targets
+
+if TYPE_CHECKING:
+    import onnx
+
+
+class Model:
+    """A loaded model. Many threads may run it at once."""
+
+    def __init__(self, source: SourceGraph, targets: Sequence[Target]) -> None:
+        self.source, self.targets = source, targets
+        self.inputs, self.outputs = source.inputs, source.outputs
+        self.runner = Runner(source, targets)
+        self.runner.prepare()
+        self._runners = {frozenset(spec.name for spec in source.inputs): self.runner}
+
+    def run(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
+        """The outputs by name, in the graph's order. They belong to the caller."""
+        runner = self._runner_for(feeds)
+        results = runner.run([_checked(spec, feeds[spec.name]) for spec in runner.source.inputs])
+        return {spec.name: result for spec, result in zip(self.outputs, results, strict=True)}
+
+    def _runner_for(self, feeds: Mapping[str, Any]) -> Runner:
+        """Feeding an initializer makes it an input, which takes a plan of its own."""
+        names = frozenset(feeds)
+        if names not in self._runners:
+            expected = [spec.name for spec in self.inputs]
+            fed = tuple(spec for spec in self.source.overridable if spec.name in names)
+            if unknown := names - {*expected, *(spec.name for spec in fed)}:
+                raise InputError(f"the model has no input {min(unknown)!r}; its inputs are {', '.join(expected)}")
+            if missing := [spec for spec in self.inputs if spec.name not in names]:
+                raise InputError(f"the input {missing[0].name!r} ({missing[0]}) is missing")
+            constants = {name: value for name, value in self.source.constants.items() if name not in names}
+            self._runners[names] = Runner(replace(self.source, inputs=self.inputs + fed, constants=constants), self.targets)
+        return self._runners[names]
+
+    def explain(self) -> str:
+        return "\n".join(
+            f"{section.backend} {step.kernel} {step.op} {step.epilogue} {step.outputs[0]} {step.layout}"
+            for plan in list(self.runner.plans)[:1]
+            for section in plan.pipeline.sections
+            for step in section.program.steps
+        )
+
+
+def _checked(spec: TensorSpec, given: Any) -> Any:
+    if spec.dtype == object:
+        return given
+    array = np.asarray(given)
+    if array.dtype != spec.dtype:
+        raise InputError(f"the input {spec.name!r} must be {spec.dtype}, not {array.dtype}")
+    if spec.shape is not None and (
+        len(spec.shape) != array.ndim
+        or any(isinstance(size, int) and size != real for size, real in zip(spec.shape, array.shape, strict=True))
+    ):
+        raise InputError(f"the input {spec.name!r} must have the shape {format_shape(spec.shape)}, not {list(array.shape)}")
+    return array
+
+
+def load(
+    source: str | os.PathLike[str] | bytes | onnx.ModelProto,
+    backend: str | Sequence[str] | None = None,
+    precision: Precision = "exact",
+    threads: int | None = None,
+    overrides: str | Sequence[str] | None = None,
+) -> Model:
+    """Loads a path, bytes, an `onnx.ModelProto` or `"hf://owner/repo/file.onnx"`."""
+    from opdock.onnx.importer import import_model  # noqa: PLC0415 - onnx is slow to import
+
+    targets = choose_targets(backend, precision, threads, overrides)
+    return Model(import_model(source), targets)

@@ -1,0 +1,193 @@
+"""A typed graph compiled for the user's backends: its regions, and the copies between them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from opdock.errors import UnsupportedError
+from opdock.graph.decompose import SUPPLIED, decompose
+from opdock.graph.partition import partition
+from opdock.graph.patterns import recognise
+from opdock.ir.dims import Sizes
+from opdock.ir.dtypes import Array
+from opdock.ir.graph import Graph, Value
+from opdock.ir.operator import find_operator
+from opdock.ir.spec import TensorSpec
+from opdock.plugin.backend import Backend
+from opdock.plugin.buffer import Buffer, HostBuffer, transfer
+from opdock.plugin.program import Launch, Program, StepTrace
+from opdock.runtime.target import Target, explain_refusal
+
+
+@dataclass(frozen=True)
+class Section:
+    """A compiled region. Its arguments are indices into the pipeline's tensors."""
+
+    backend: Backend
+    program: Program
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Refusal:
+    backend: str
+    op: str
+    sources: tuple[str, ...]
+    reason: str
+
+
+class Pipeline:
+    def __init__(self, graph: Graph, targets: Sequence[Target]) -> None:
+        placed = decompose(recognise(graph), targets)
+        self.refusals: list[Refusal] = []
+        for node, candidates in placed.candidates.items():
+            if not candidates:
+                raise UnsupportedError(explain_refusal(node, targets))
+            for target in targets[: candidates[0] + 1]:
+                if reason := target.refusal(node):
+                    self.refusals.append(Refusal(str(target.backend), node.op, node.sources, reason))
+        index = {value: position for position, value in enumerate(graph.inputs)}
+
+        def numbered(values: Sequence[Value]) -> tuple[int, ...]:
+            return tuple(index.setdefault(value, len(index)) for value in values)
+
+        self.sections = []
+        for region in partition(placed.graph, placed.candidates):
+            target = targets[region.backend]
+            program = target.backend.compile(region.graph, target.options)
+            self.sections.append(
+                Section(target.backend, program, numbered(region.graph.inputs), numbered(region.graph.outputs))
+            )
+        self.input_count, self.outputs = len(graph.inputs), numbered(placed.graph.outputs)
+        self.tensors = [value.spec for value in index]
+        self.supplied = {position: supply for value, position in index.items() if (supply := _supplier(value))}
+
+    def bind(self, sizes: Sizes) -> BoundPipeline:
+        return BoundPipeline(self, sizes)
+
+
+def _supplier(value: Value) -> Callable[[Sizes], Array] | None:
+    """How the host makes a value that depends on sizes alone."""
+    dtype, known = value.dtype, value.known
+    if known is not None and value.constant is not None:
+        return lambda _: known
+    if known is not None:
+        return lambda sizes: np.array([sizes[size] for size in known.flat], dtype).reshape(known.shape)
+    if node := value.made_by(*SUPPLIED):
+        operator, attributes = find_operator(node.op), dict(node.attributes)
+        return lambda sizes: operator.evaluate([], sizes.resolve(attributes))[0]
+    return None
+
+
+_SPARE_WORKSPACES: dict[Backend, list[Buffer]] = {}
+
+
+def spare_workspaces(backend: Backend) -> list[Buffer]:
+    """Workspaces that no run is using. Take one with `borrow`, and append it again afterwards."""
+    return _SPARE_WORKSPACES.setdefault(backend, [])
+
+
+def borrow(spares: list[Buffer], backend: Backend, nbytes: int) -> Buffer:
+    try:
+        workspace = spares.pop()
+    except IndexError:
+        return backend.allocate(nbytes)
+    return workspace if workspace.nbytes >= nbytes else backend.allocate(max(nbytes, workspace.nbytes * 5 // 4))
+
+
+def _memory_of(backend: Backend) -> Backend | None:
+    return None if backend.host_memory else backend
+
+
+class BoundPipeline:
+    """A pipeline at fixed sizes. Buffers are dense and row-major; `None` as a memory stands for the host's."""
+
+    def __init__(self, pipeline: Pipeline, sizes: Sizes) -> None:
+        self.pipeline, self.sizes = pipeline, sizes
+        self.launches = [section.program.bind(sizes) for section in pipeline.sections]
+        self.outputs = [self.spec(index) for index in pipeline.outputs]
+        self._supplied: dict[tuple[int, Backend | None], Buffer] = {
+            (index, None): HostBuffer(np.asarray(supply(sizes), order="C")) for index, supply in pipeline.supplied.items()
+        }
+        # Most pipelines are one launch that writes each output once. They skip the bookkeeping of `run`.
+        self.direct: DirectLaunch | None = None
+        if len(self.launches) == 1 and sorted(pipeline.outputs) == sorted(pipeline.sections[0].outputs):
+            section = pipeline.sections[0]
+            extras = [self._fetch(self._supplied, index, section.backend) for index in pipeline.supplied]
+            given = [*range(pipeline.input_count), *pipeline.outputs, *pipeline.supplied]
+            order = [given.index(index) for index in (*section.inputs, *section.outputs)]
+            plain = order == list(range(len(given))) and not extras
+            self.direct = DirectLaunch(section.backend, self.launches[0], None if plain else order, extras)
+
+    def spec(self, index: int) -> TensorSpec:
+        spec = self.pipeline.tensors[index]
+        return TensorSpec(spec.dtype, self.sizes.shape(spec.shape), spec.name)
+
+    def _nbytes(self, index: int) -> int:
+        spec = self.spec(index)
+        return int(np.prod(spec.shape, dtype=np.int64)) * spec.dtype.itemsize
+
+    def _fetch(self, held: dict[tuple[int, Backend | None], Buffer], index: int, backend: Backend) -> Buffer:
+        key = index, _memory_of(backend)
+        if key not in held:
+            source = next(buffer for (other, _), buffer in held.items() if other == index)
+            held[key] = backend.allocate(source.nbytes)
+            transfer(source, held[key])
+        return held[key]
+
+    def run(
+        self,
+        buffers: Sequence[Buffer],
+        memories: Sequence[Backend | None] | None = None,
+        traces: list[list[StepTrace]] | None = None,
+        *,
+        capture: bool = False,
+    ) -> None:
+        """`buffers` has the inputs and then the outputs, each in its memory. `traces` gains a list for each section."""
+        pipeline, count = self.pipeline, self.pipeline.input_count
+        memories = [None] * len(buffers) if memories is None else memories
+        held = self._supplied | {(index, memories[index]): buffers[index] for index in range(count)}
+        wanted = list(zip(pipeline.outputs, memories[count:], buffers[count:], strict=True))
+        destinations = {(index, memory): buffer for index, memory, buffer in wanted}
+        for section, launch in zip(pipeline.sections, self.launches, strict=True):
+            backend, spares = section.backend, spare_workspaces(section.backend)
+            arguments = [self._fetch(held, index, backend) for index in section.inputs]
+            for index in section.outputs:
+                key = index, _memory_of(backend)
+                held[key] = destinations[key] if key in destinations else backend.allocate(self._nbytes(index))
+                arguments.append(held[key])
+            workspace = borrow(spares, backend, launch.workspace_size)
+            if traces is None:
+                launch.run(arguments, workspace)
+            else:
+                traces.append(launch.trace(arguments, workspace, capture=capture))
+            spares.append(workspace)
+        for index, memory, buffer in wanted:
+            if held.get((index, memory)) is not buffer and buffer.nbytes:
+                transfer(next(source for (other, _), source in held.items() if other == index), buffer)
+
+
+class DirectLaunch:
+    """The only launch of a pipeline, on buffers that are already in its backend's memory."""
+
+    __slots__ = ("backend", "extras", "launch", "order", "spares")
+
+    def __init__(self, backend: Backend, launch: Launch, order: list[int] | None, extras: list[Buffer]) -> None:
+        self.backend, self.launch, self.order, self.extras = backend, launch, order, extras
+        self.spares = spare_workspaces(backend)
+
+    def arguments(self, buffers: list[Buffer]) -> list[Buffer]:
+        """From the pipeline's inputs and outputs to the launch's."""
+        if self.order is None:
+            return buffers
+        given = buffers + self.extras
+        return [given[position] for position in self.order]
+
+    def run(self, buffers: list[Buffer]) -> None:
+        workspace = borrow(self.spares, self.backend, self.launch.workspace_size)
+        self.launch.run(buffers if self.order is None else self.arguments(buffers), workspace)
+        self.spares.append(workspace)

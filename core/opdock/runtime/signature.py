@@ -1,0 +1,127 @@
+"""Decides which facts about its inputs a plan may treat as symbols, and binds those symbols for each run."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import numpy as np
+
+from opdock.ir import dims
+from opdock.ir.dims import Dim, Size, Sizes
+from opdock.ir.dtypes import INT32, INT64, DType
+from opdock.ir.graph import Value, constant
+from opdock.ir.operator import MAX_SYMBOLIC_ELEMENTS
+from opdock.ir.spec import TensorSpec
+
+
+class Shaped(Protocol):
+    """An array, or anything else with its dtype and shape. Contents are read only where they decide a shape."""
+
+    @property
+    def dtype(self) -> DType: ...
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+
+def is_tensor(item: Any) -> bool:
+    return hasattr(item, "dtype") and item.dtype.kind not in "OUS"
+
+
+@dataclass
+class Signature:
+    """The inputs of one plan. None stands for one that is not a numeric tensor."""
+
+    values: list[Value | None]
+    _symbols: dict[Size, str] = field(default_factory=dict)
+
+    def symbol(self, name: str) -> Size:
+        size = dims.symbol(name)
+        self._symbols[size] = name
+        return size
+
+    def bind(self, inputs: Sequence[Any]) -> Sizes | None:
+        """The symbols' sizes, or None if these inputs do not fit."""
+        bound: dict[str, int] = {}
+
+        def fit(expected: Sequence[Dim], actual: Sequence[int]) -> bool:
+            return len(expected) == len(actual) and all(
+                size >= 1 and bound.setdefault(self._symbols[dim], size) == size if isinstance(dim, Size) else dim == size
+                for dim, size in zip(expected, actual, strict=True)
+            )
+
+        for value, item in zip(self.values, inputs, strict=True):
+            if value is None or not is_tensor(item):
+                fits = value is None and not is_tensor(item)
+            else:
+                fits = value.dtype == item.dtype and fit(value.shape, item.shape)
+                if fits and value.sizes is not None:
+                    fits = fit(value.sizes.ravel().tolist(), np.ravel(item).tolist())
+                elif fits and value.constant is not None and value.constant.size:
+                    fits = value.constant.tobytes() == np.asarray(item).tobytes()
+            if not fits:
+                return None
+        return Sizes(bound)
+
+
+class Generaliser:
+    """A size is a symbol if the model declares it so, or once it has been seen to change."""
+
+    def __init__(self, specs: Sequence[TensorSpec]) -> None:
+        self.specs = specs
+        self._first_seen: dict[Hashable, int] = {}
+        self._changing: set[Hashable] = set()
+
+    def declared(self) -> Signature | None:
+        """The signature that the model states, if it states every rank."""
+        if any((spec.shape is None or 0 in spec.shape) and spec.dtype != object for spec in self.specs):
+            return None
+        signature = Signature([])
+        for spec in self.specs:
+            shape = tuple(
+                size if isinstance(size, int) else signature.symbol(size or f"{spec.name}[{axis}]")
+                for axis, size in enumerate(spec.shape or ())
+            )
+            signature.values.append(None if spec.dtype == object else _input(spec.dtype, shape, spec.name))
+        return signature
+
+    def observed(self, inputs: Sequence[Any], needed: Collection[str], *, concrete: bool = False) -> Signature:
+        """A signature that these inputs fit. The contents of the `needed` ones are part of it."""
+        signature = Signature([])
+        names: dict[Hashable, str] = {}
+
+        def generalise(place: str, size: int, declared: str | None) -> Dim:
+            first = self._first_seen.setdefault(place, size)
+            if first != size:
+                self._changing.add(place)
+            if concrete or size < 1 or not (declared or place in self._changing):
+                return size
+            key = declared or first, size  # sizes that have always moved together are taken to be one
+            if key not in names:
+                names[key] = declared if declared and declared not in names.values() else f"{place}#{len(names)}"
+            return signature.symbol(names[key])
+
+        for spec, item in zip(self.specs, inputs, strict=True):
+            if not is_tensor(item):
+                value = None
+            elif spec.name not in needed:
+                stated = spec.shape if spec.shape and len(spec.shape) == len(item.shape) else [0] * len(item.shape)
+                places = [f"{spec.name}[{axis}]" for axis in range(len(stated))]
+                labels = [None if isinstance(size, int) else size or place for size, place in zip(stated, places, strict=True)]
+                shape = tuple(map(generalise, places, item.shape, labels))
+                value = _input(item.dtype, item.shape if 0 in shape else shape, spec.name)
+            elif item.dtype in (INT32, INT64) and 0 < np.size(item) <= MAX_SYMBOLIC_ELEMENTS:
+                sizes = [generalise(f"{spec.name}({n})", size, None) for n, size in enumerate(np.ravel(item).tolist())]
+                value = constant(np.array(sizes, object).reshape(item.shape), item.dtype)
+            else:
+                value = constant(np.array(item))
+            signature.values.append(value)
+        return signature
+
+
+def _input(dtype: DType, shape: tuple[Dim, ...], name: str) -> Value:
+    if 0 in shape:
+        return constant(np.empty(tuple(map(int, shape)), dtype))
+    return Value(dtype, shape, name=name)
