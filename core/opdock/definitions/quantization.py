@@ -174,4 +174,6 @@ def qlinear_conv(
     **geometry: Any,
 ) -> Value:
     total = with_bias(conv_integer(x, w, x_zero, w_zero, **geometry), bias)
-    return _requantize(total, with_shape(x_scale) * _spread(w_scale, total, 1) / with_shape(y_scale), with_shape(y_zero))
+    return _requantize(
+        total, with_shape(x_scale) * _spread(w_scale, total, 1) / with_shape(y_scale), with_shape(y_zero)
+    )

@@ -95,7 +95,8 @@ def _check_reach(source: Shape, shape: Shape, walks: Walks, starts: Shape) -> No
 
 @reindex.computes
 def _reindexed(x: Array, *, shape: tuple[int, ...], walks: Any, starts: tuple[int, ...]) -> Array:
-    origin = x[(*(slice(start, None) for start in starts), ...)]
+    corner: Any = (*(slice(start, None) for start in starts), ...)
+    origin = x[corner]
     strides = [x.strides[axis] * step if step else 0 for axis, step in walks]
     # NumPy cannot describe ml_dtypes' types through the array interface, which as_strided uses.
     raw = np.lib.stride_tricks.as_strided(origin.view(f"V{x.itemsize}"), shape, strides, writeable=False)

@@ -132,7 +132,7 @@ class Arena:
             for item in (item for item in step if item not in self.slot_of):
                 need = dims.typical(item.nbytes)
                 if free:
-                    best = min(free, key=lambda room: (room < need, abs(room - need)))  # noqa: B023
+                    best = min(free, key=lambda room: (room < need, abs(room - need)))
                     slot = free[best].pop()
                     if not free[best]:
                         del free[best]

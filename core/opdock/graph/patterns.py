@@ -123,5 +123,7 @@ def _attention(node: Node) -> Value | None:
         if (product := scores.made_by("MatMul")) and scores.shape[-2:] == weights.shape[-2:]:
             (q, q_scale), (k, k_scale) = map(_unscaled, product.inputs)
             scale *= q_scale * k_scale
-            return dot_product_attention(q, move_axis(k, -1, -2), v, mask, scale=scale, nan_as_zero=weights is not guarded)
+            return dot_product_attention(
+                q, move_axis(k, -1, -2), v, mask, scale=scale, nan_as_zero=weights is not guarded
+            )
     return None

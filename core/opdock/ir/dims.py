@@ -207,8 +207,9 @@ def _floor_divide(numerator: Dim, denominator: Dim) -> Dim:
             for atom in divisor_atoms:
                 others.remove(atom)
             whole.append((tuple(others), factor // divisor))
-            factor %= divisor
-        left.append((atoms, factor))
+            left.append((atoms, factor % divisor))
+        else:
+            left.append((atoms, factor))
     rest = _polynomial(left)
     if rest == 0:
         return _polynomial(whole)

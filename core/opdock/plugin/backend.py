@@ -31,7 +31,7 @@ class KernelTable:
     def select(self, node: Node) -> Kernel | str:
         """The first kernel that takes the node, or else the last refusal."""
         refusal: str | None = f"it has no kernel for {node.op}"
-        for kernel in (*self.by_op.get(node.op, ()), *(self.by_op.get(POINTWISE, ()) if node.op in PRIMITIVES else ())):
+        for kernel in self.by_op.get(node.op, []) + (self.by_op.get(POINTWISE, []) if node.op in PRIMITIVES else []):
             if (refusal := kernel.refusal(node)) is None:
                 return kernel
         return str(refusal)

@@ -48,7 +48,7 @@ class Registry:
         self._lock = threading.RLock()
 
     def discover(self) -> None:
-        from importlib.metadata import entry_points  # noqa: PLC0415 - slow to import
+        from importlib.metadata import entry_points
 
         found = [(point.dist.name if point.dist else point.module, point) for point in entry_points(group=GROUP)]
         for package, point in sorted(found, key=lambda pair: (pair[0] != "opdock", pair[0], pair[1].name)):
@@ -98,7 +98,9 @@ class Registry:
         with self._lock:
             if address not in self._opened:
                 name, _, device = address.partition(":")
-                plugin = self._find(name, "backend", [p for p in self.plugins if p.problem or self._provides_backend(p)])
+                plugin = self._find(
+                    name, "backend", [p for p in self.plugins if p.problem or self._provides_backend(p)]
+                )
                 try:
                     self._opened[address] = self._call(plugin, "opdock_backend")(name, device or None)
                 except (Exception, SystemExit) as error:

@@ -117,7 +117,9 @@ class HostCall:
     def __call__(self, memory: HostMemory) -> None:
         step, kernel, epilogue = self.step, self.step.kernel, self.step.epilogue
         assert isinstance(kernel, HostKernel)
-        inputs, operands, outputs = (list(map(memory.array, views)) for views in (step.inputs, step.operands, step.outputs))
+        inputs, operands, outputs = (
+            list(map(memory.array, views)) for views in (step.inputs, step.operands, step.outputs)
+        )
         for array in inputs + operands:
             array.flags.writeable = False
         keywords = memory.sizes.resolve(self.attributes)

@@ -47,7 +47,9 @@ class Model:
             if missing := [spec for spec in self.inputs if spec.name not in names]:
                 raise InputError(f"the input {missing[0].name!r} ({missing[0]}) is missing")
             constants = {name: value for name, value in self.source.constants.items() if name not in names}
-            self._runners[names] = Runner(replace(self.source, inputs=self.inputs + fed, constants=constants), self.targets)
+            self._runners[names] = Runner(
+                replace(self.source, inputs=self.inputs + fed, constants=constants), self.targets
+            )
         return self._runners[names]
 
     def explain(self) -> str:
@@ -69,7 +71,9 @@ def _checked(spec: TensorSpec, given: Any) -> Any:
         len(spec.shape) != array.ndim
         or any(isinstance(size, int) and size != real for size, real in zip(spec.shape, array.shape, strict=True))
     ):
-        raise InputError(f"the input {spec.name!r} must have the shape {format_shape(spec.shape)}, not {list(array.shape)}")
+        raise InputError(
+            f"the input {spec.name!r} must have the shape {format_shape(spec.shape)}, not {list(array.shape)}"
+        )
     return array
 
 
@@ -81,7 +85,7 @@ def load(
     overrides: str | Sequence[str] | None = None,
 ) -> Model:
     """Loads a path, bytes, an `onnx.ModelProto` or `"hf://owner/repo/file.onnx"`."""
-    from opdock.onnx.importer import import_model  # noqa: PLC0415 - onnx is slow to import
+    from opdock.onnx.importer import import_model
 
     targets = choose_targets(backend, precision, threads, overrides)
     return Model(import_model(source), targets)

@@ -111,7 +111,8 @@ class BoundPipeline:
         self.launches = [section.program.bind(sizes) for section in pipeline.sections]
         self.outputs = [self.spec(index) for index in pipeline.outputs]
         self._supplied: dict[tuple[int, Backend | None], Buffer] = {
-            (index, None): HostBuffer(np.asarray(supply(sizes), order="C")) for index, supply in pipeline.supplied.items()
+            (index, None): HostBuffer(np.asarray(supply(sizes), order="C"))
+            for index, supply in pipeline.supplied.items()
         }
         # Most pipelines are one launch that writes each output once. They skip the bookkeeping of `run`.
         self.direct: DirectLaunch | None = None

@@ -70,7 +70,9 @@ def _remainder(source: SourceGraph, traced: Trace) -> SourceGraph:
     known = {name: traced.values[name] for name in read if name in traced.values}
     constants = {name: value for name, value in known.items() if value.constant is not None}
     inputs = [
-        TensorSpec(known[name].dtype, [size if isinstance(size, int) else str(size) for size in known[name].shape], name)
+        TensorSpec(
+            known[name].dtype, [size if isinstance(size, int) else str(size) for size in known[name].shape], name
+        )
         if name in known
         else TensorSpec(np.dtype(object), None, name)
         for name in read
@@ -90,7 +92,9 @@ class _HostNode:
             if operator.on_host is None:
                 raise UnsupportedError("it takes numeric tensors only")
             if not operator.structural and not any(target.runs_definitions for target in targets):
-                raise UnsupportedError(f"its output's shape depends on data, so it runs on the host. {suggest_cpu(targets)}")
+                raise UnsupportedError(
+                    f"its output's shape depends on data, so it runs on the host. {suggest_cpu(targets)}"
+                )
         self.function = operator.on_host
         self.keywords = {
             name: Runner(value, targets).run if isinstance(value, SourceGraph) else value
@@ -186,7 +190,7 @@ class Runner:
 
 
 def _contiguous(item: Any) -> Any:
-    return np.require(item, requirements="CA") if is_tensor(item) else item
+    return np.require(item, requirements=["C", "A"]) if is_tensor(item) else item
 
 
 def _owned(item: Any) -> Any:

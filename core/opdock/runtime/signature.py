@@ -48,7 +48,9 @@ class Signature:
 
         def fit(expected: Sequence[Dim], actual: Sequence[int]) -> bool:
             return len(expected) == len(actual) and all(
-                size >= 1 and bound.setdefault(self._symbols[dim], size) == size if isinstance(dim, Size) else dim == size
+                size >= 1 and bound.setdefault(self._symbols[dim], size) == size
+                if isinstance(dim, Size)
+                else dim == size
                 for dim, size in zip(expected, actual, strict=True)
             )
 
@@ -109,7 +111,9 @@ class Generaliser:
             elif spec.name not in needed:
                 stated = spec.shape if spec.shape and len(spec.shape) == len(item.shape) else [0] * len(item.shape)
                 places = [f"{spec.name}[{axis}]" for axis in range(len(stated))]
-                labels = [None if isinstance(size, int) else size or place for size, place in zip(stated, places, strict=True)]
+                labels = [
+                    None if isinstance(size, int) else size or place for size, place in zip(stated, places, strict=True)
+                ]
                 shape = tuple(map(generalise, places, item.shape, labels))
                 value = _input(item.dtype, item.shape if 0 in shape else shape, spec.name)
             elif item.dtype in (INT32, INT64) and 0 < np.size(item) <= MAX_SYMBOLIC_ELEMENTS:
