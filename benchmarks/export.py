@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -138,6 +139,29 @@ class UNet(torch.nn.Module):
         return self.head(self.blocks[4](torch.cat([self.up(half), full], 1)))
 
 
+class ChannelsLast(torch.nn.Module):
+    """As converted from TensorFlow: each layer takes and returns channels last, and pads explicitly."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        widths = [3, 24, 48, 48, 96, 96, 192]
+        self.layers = torch.nn.ModuleList(
+            torch.nn.Conv2d(before, after, 3, 1 if before == after else 2) for before, after in pairwise(widths)
+        )
+        self.head = torch.nn.Linear(widths[-1], 100)
+
+    def forward(self, image: torch.Tensor) -> torch.Tensor:
+        for layer in self.layers:
+            padded = torch.nn.functional.pad(image, (0, 0, 1, 1, 1, 1))
+            result = layer(padded.permute(0, 3, 1, 2)).permute(0, 2, 3, 1).clamp(0, 6)
+            image = result + image if result.shape == image.shape else result
+        return self.head(image.mean((1, 2)))
+
+
+def channels_last(path: Path) -> None:
+    export(with_live_weights(ChannelsLast()), {"image": torch.randn(1, 128, 128, 3)}, path)
+
+
 def audio(path: Path) -> None:
     model = transformers.Wav2Vec2Model(transformers.Wav2Vec2Config(num_hidden_layers=1)).feature_extractor
     export(model, {"samples": torch.randn(1, 32000)}, path)
@@ -165,6 +189,7 @@ EXPORTERS: dict[str, Callable[[Path], None]] = {
     "unet": lambda path: export(with_live_weights(UNet()), {"image": torch.randn(1, 3, 128, 128)}, path),
     "audio": audio,
     "lstm": lstm,
+    "channels_last": channels_last,
     "tiny": tiny,
 }
 
