@@ -22,6 +22,7 @@ from opdock.plugin.buffer import Buffer, HostBuffer, as_bytes
 from opdock.plugin.hooks import CONTRACT, hookimpl
 from opdock.plugin.host import HOST_COPY, HostCall, HostKernel, HostMemory, blame, trace_steps
 from opdock.plugin.program import Launch, Program, StepInfo, StepTrace, count_operations
+from opdock.plugin.queue import Mark, Queue
 
 __all__ = [
     "CONTRACT",
@@ -50,11 +51,13 @@ __all__ = [
     "Kernel",
     "KernelTable",
     "Launch",
+    "Mark",
     "ModelError",
     "Node",
     "Options",
     "Order",
     "Program",
+    "Queue",
     "Shape",
     "Size",
     "Sizes",

@@ -15,6 +15,7 @@ from opdock.ir.graph import Graph, Node
 from opdock.plugin.buffer import Buffer, HostBuffer
 from opdock.plugin.host import HOST_COPY, HostProgram, definition_kernel
 from opdock.plugin.program import Program
+from opdock.plugin.queue import Queue
 
 Precision: TypeAlias = Literal["exact", "fast"]
 Prepared = TypeVar("Prepared")
@@ -55,7 +56,7 @@ class Options:
 
 
 class Backend:
-    """One opened device. Override `allocate` for its own memory, and `compile` to take whole regions."""
+    """One opened device. Override `allocate` for its own memory, `queue` for streams, `compile` for whole regions."""
 
     host_memory = True  # whether its buffers are `HostBuffer`s
     runs_definitions = False  # whether NumPy definitions may stand in for the kernels it lacks
@@ -79,6 +80,10 @@ class Backend:
 
     def allocate(self, nbytes: int) -> Buffer:
         return HostBuffer.allocate(nbytes)
+
+    def queue(self) -> Queue:
+        """A new queue, for one stream."""
+        return Queue()
 
     def refusal(self, node: Node, options: Options) -> str | None:
         """Why it cannot run this node, in words, or None if it can. The core decomposes what is refused."""
