@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
+import copy
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias, TypeVar
 
@@ -26,13 +27,25 @@ class KernelTable:
 
     def __init__(self, kernels: Iterable[Kernel]) -> None:
         self.by_op: dict[str, list[Kernel]] = {}
+        self.pins: Mapping[str, str] = {}  # from tuning: for a source node's label, the kernel to try first
         for kernel in kernels:
             self.by_op.setdefault(kernel.op, []).append(kernel)
+
+    def pinned(self, pins: Mapping[str, str]) -> KernelTable:
+        table = copy.copy(self)
+        table.pins = pins
+        return table
+
+    def pin(self, node: Node) -> str | None:
+        return next((self.pins[label] for label in node.sources if label in self.pins), None)
 
     def select(self, node: Node) -> Kernel | str:
         """The first kernel that takes the node, or else the last refusal."""
         refusal: str | None = f"it has no kernel for {node.op}"
-        for kernel in self.by_op.get(node.op, []) + (self.by_op.get(POINTWISE, []) if node.op in PRIMITIVES else []):
+        kernels = self.by_op.get(node.op, []) + (self.by_op.get(POINTWISE, []) if node.op in PRIMITIVES else [])
+        if self.pins and (pin := self.pin(node)):
+            kernels.sort(key=lambda kernel: kernel.name != pin)
+        for kernel in kernels:
             if (refusal := kernel.refusal(node)) is None:
                 return kernel
         return str(refusal)
@@ -46,6 +59,8 @@ class Options:
     precision: Precision = "exact"
     threads: int | None = None
     prepared: dict[Hashable, Any] = field(default_factory=dict)
+    # What the backend compiled, under keys of its own, kept in `.opdock` files. Never host machine code or a pickle.
+    saved: dict[str, bytes] = field(default_factory=dict)
 
     def prepare(self, key: Hashable, make: Callable[[], Prepared]) -> Prepared:
         """Packs or uploads a constant once for all of a model's plans. Build `key` from `Value.key`."""
@@ -63,7 +78,7 @@ class Backend:
 
     def __init__(self, name: str, device: str | None) -> None:
         """`device` is what the user wrote after the colon. Raise a `BackendError` if it cannot be opened."""
-        self.name = name
+        self.name, self.address = name, f"{name}:{device}" if device else name
         self.open(device)
 
     @classmethod
@@ -76,7 +91,7 @@ class Backend:
             raise BackendError(f"the backend {self.name} has one device, so write {self.name!r}, not {device!r} too")
 
     def __str__(self) -> str:
-        return self.name
+        return self.address
 
     def allocate(self, nbytes: int) -> Buffer:
         return HostBuffer.allocate(nbytes)

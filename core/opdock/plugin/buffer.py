@@ -33,6 +33,14 @@ class Buffer(ABC):
     def write(self, data: Array) -> None:
         """Copies a contiguous uint8 array to the start of this buffer, and returns when it is done."""
 
+    def copy_to(self, target: Buffer) -> None:
+        """Copies all of this buffer to the start of any other. Override it to copy within a device."""
+        if isinstance(target, HostBuffer):
+            self.read(target.bytes[: self.nbytes])
+        else:
+            self.read(staged := np.empty(self.nbytes, UINT8))
+            target.write(staged)
+
 
 class HostBuffer(Buffer):
     """The memory of a C-contiguous NumPy array."""
@@ -64,17 +72,10 @@ class HostBuffer(Buffer):
     def write(self, data: Array) -> None:
         self.bytes[: data.size] = data
 
+    def copy_to(self, target: Buffer) -> None:
+        target.write(self.bytes)
+
 
 def as_bytes(array: Array) -> Array:
     """An array's elements in row-major order, as uint8. It is a view if the array is contiguous."""
     return np.ascontiguousarray(array).reshape(-1).view(UINT8)
-
-
-def transfer(source: Buffer, target: Buffer) -> None:
-    if isinstance(source, HostBuffer):
-        target.write(source.bytes)
-    elif isinstance(target, HostBuffer):
-        source.read(target.bytes[: source.nbytes])
-    else:
-        source.read(staged := np.empty(source.nbytes, UINT8))
-        target.write(staged)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 from opdock.graph.layout import Step
 from opdock.ir import dims
@@ -88,6 +89,10 @@ class Launch(ABC):
         buffer. An index out of range raises an `opdock.Error` that names the node.
         """
 
+    def bound(self, buffers: Sequence[Buffer], workspace: Buffer) -> Callable[[], object]:
+        """`run` on these buffers, to call many times. Override it to work out their addresses only once."""
+        return partial(self.run, buffers, workspace)
+
     @abstractmethod
     def trace(self, buffers: Sequence[Buffer], workspace: Buffer, *, capture: bool = False) -> list[StepTrace]:
         """Runs too, and reports on each of the program's steps: with `capture`, copies of its outputs as well."""
@@ -97,6 +102,7 @@ class Program(ABC):
     """A compiled region. It should keep no `Node` or `Value`, which would keep unprepared weights alive."""
 
     steps: Sequence[StepInfo]
+    constant_bytes = 0  # of the constants that it keeps, as it keeps them: packed, or on the device
 
     @abstractmethod
     def bind(self, sizes: Sizes) -> Launch:

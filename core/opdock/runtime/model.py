@@ -32,9 +32,14 @@ class Model:
 
     def run(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
         """The outputs by name, in the graph's order. They belong to the caller."""
-        runner = self._runner_for(feeds)
-        results = runner.run([_checked(spec, feeds[spec.name]) for spec in runner.source.inputs])
+        runner, inputs = self.prepare(feeds)
+        results = runner.run(inputs)
         return {spec.name: result for spec, result in zip(self.outputs, results, strict=True)}
+
+    def prepare(self, feeds: Mapping[str, Any]) -> tuple[Runner, list[Any]]:
+        """The runner for these feeds, and the feeds checked and in its order."""
+        runner = self._runner_for(feeds)
+        return runner, [_checked(spec, feeds[spec.name]) for spec in runner.source.inputs]
 
     def _runner_for(self, feeds: Mapping[str, Any]) -> Runner:
         """Feeding an initializer makes it an input, which takes a plan of its own."""

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from opdock.errors import UnsupportedError
-from opdock.graph.decompose import SUPPLIED, decompose
+from opdock.graph.decompose import SUPPLIED, Decomposed, decompose
 from opdock.graph.partition import partition
 from opdock.graph.patterns import recognise
 from opdock.ir.dims import Sizes
@@ -17,7 +17,7 @@ from opdock.ir.graph import Graph, Value
 from opdock.ir.operator import find_operator
 from opdock.ir.spec import TensorSpec
 from opdock.plugin.backend import Backend
-from opdock.plugin.buffer import Buffer, HostBuffer, transfer
+from opdock.plugin.buffer import Buffer, HostBuffer
 from opdock.plugin.program import Launch, Program, StepTrace
 from opdock.runtime.target import Target, explain_refusal
 
@@ -40,16 +40,25 @@ class Refusal:
     reason: str
 
 
+def place(graph: Graph, targets: Sequence[Target]) -> Decomposed:
+    """The graph in operators that the backends take, or an `UnsupportedError`. It compiles nothing."""
+    placed = decompose(recognise(graph), targets)
+    for node, candidates in placed.candidates.items():
+        if not candidates:
+            raise UnsupportedError(explain_refusal(node, targets))
+    return placed
+
+
 class Pipeline:
     def __init__(self, graph: Graph, targets: Sequence[Target]) -> None:
-        placed = decompose(recognise(graph), targets)
+        placed = place(graph, targets)
         self.refusals: list[Refusal] = []
         for node, candidates in placed.candidates.items():
-            if not candidates:
-                raise UnsupportedError(explain_refusal(node, targets))
             for target in targets[: candidates[0] + 1]:
                 if reason := target.refusal(node):
                     self.refusals.append(Refusal(str(target.backend), node.op, node.sources, reason))
+            pinned = [n for n in candidates if targets[n].options.kernels.pin(node)]
+            candidates[:] = dict.fromkeys(pinned + candidates)
         index = {value: position for position, value in enumerate(graph.inputs)}
 
         def numbered(values: Sequence[Value]) -> tuple[int, ...]:
@@ -137,7 +146,7 @@ class BoundPipeline:
         if key not in held:
             source = next(buffer for (other, _), buffer in held.items() if other == index)
             held[key] = backend.allocate(source.nbytes)
-            transfer(source, held[key])
+            source.copy_to(held[key])
         return held[key]
 
     def run(
@@ -169,7 +178,7 @@ class BoundPipeline:
             spares.append(workspace)
         for index, memory, buffer in wanted:
             if held.get((index, memory)) is not buffer and buffer.nbytes:
-                transfer(next(source for (other, _), source in held.items() if other == index), buffer)
+                next(source for (other, _), source in held.items() if other == index).copy_to(buffer)
 
 
 class DirectLaunch:

@@ -18,6 +18,7 @@ from opdock.plugin.discovery import registry
 class Target:
     backend: Backend
     options: Options
+    overrides: tuple[str, ...] = ()
 
     @property
     def runs_definitions(self) -> bool:
@@ -51,7 +52,7 @@ def choose_targets(
         raise InputError(f"threads must be a whole number of at least 1, not {threads!r}")
     enabled = _listed(os.environ.get("OPDOCK_OVERRIDES", "") if overrides is None else overrides)
     return [
-        Target(opened, Options(registry().kernels(opened.name, enabled), precision, threads))
+        Target(opened, Options(registry().kernels(opened.name, enabled), precision, threads), tuple(enabled))
         for opened in open_backends(backend)
     ]
 
