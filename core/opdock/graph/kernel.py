@@ -14,6 +14,7 @@ class Kernel:
 
     op: str
     fuses = False  # whether it applies a pointwise epilogue to its only output
+    lossy = False  # whether it is only for precision="fast"
     package = "opdock"  # the distribution that registered it
 
     @property
@@ -23,6 +24,10 @@ class Kernel:
     def refusal(self, node: Node) -> str | None:
         """Why it cannot run this node, in words, or None if it can."""
         return None
+
+    def suits(self, node: Node) -> bool:
+        """False if it can run the node, but a later kernel of the table is probably faster. Tuning tries it anyway."""
+        return True
 
     def reads(self, node: Node, index: int, view: View) -> Order | None:
         """None if it can read this input as it lies. Otherwise the order of the dense copy that it wants."""
