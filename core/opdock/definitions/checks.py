@@ -1,6 +1,7 @@
 """Argument checks that many operators share."""
 
 from collections.abc import Collection, Iterable
+from typing import Any
 
 from opdock.errors import ModelError
 from opdock.ir.dims import Dim, Shape, assume_equal
@@ -12,6 +13,18 @@ from opdock.ir.spec import format_shape
 def require(condition: object, complaint: str) -> None:
     if not condition:
         raise ModelError(complaint)
+
+
+def one_of(name: str, given: object, *choices: object) -> None:
+    require(given in choices, f"{name} must be one of {', '.join(map(repr, choices))}, not {given!r}")
+
+
+def single(numbers: Any, name: str) -> Any:
+    """The number in a static input that models give as a scalar or as a tensor of one element."""
+    if isinstance(numbers, tuple | list):
+        require(len(numbers) == 1, f"{name} must be one number, not {len(numbers)}")
+        return numbers[0]
+    return numbers
 
 
 def common_dtype(*values: Value, among: Collection[DType] | None = None) -> DType:

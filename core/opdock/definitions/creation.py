@@ -1,6 +1,7 @@
 """Operators that make tensors from sizes alone."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,9 @@ from opdock.ir.dims import Dim, Shape
 from opdock.ir.dtypes import FLOAT32, INT64, INTEGERS, NUMBERS, Array, DType
 from opdock.ir.graph import Value, constant
 from opdock.ir.operator import contents, define, emit
+
+# Operators that depend on sizes alone. The core computes them on the host when it binds sizes.
+SUPPLIED: set[str] = {"Iota"}
 
 
 @define("Shape", "data -> shape")
@@ -44,6 +48,21 @@ def iota(*, length: Dim) -> Value:
 @iota.computes
 def _(*, length: int) -> Array:
     return np.arange(length, dtype=INT64)
+
+
+def table(name: str) -> Callable[[Callable[..., Array]], Callable[..., Value]]:
+    """Turns a NumPy function of sizes and plain numbers into `function(dtype, shape, *arguments) -> Value`."""
+
+    def register(function: Callable[..., Array]) -> Callable[..., Value]:
+        @define(name, "-> output")
+        def operator(*, dtype: DType, shape: Shape, arguments: tuple[Any, ...]) -> Value:
+            return emit([], dtype, shape, dtype=dtype, shape=shape, arguments=arguments)
+
+        operator.computes(lambda dtype, shape, arguments: function(*arguments).astype(dtype).reshape(shape))
+        SUPPLIED.add(name)
+        return lambda dtype, shape, *arguments: operator(dtype=dtype, shape=shape, arguments=arguments)
+
+    return register
 
 
 @define("Range", "start, limit, delta -> output")

@@ -5,16 +5,16 @@ from typing import Any
 
 import numpy as np
 
-from opdock.definitions.checks import broadcast_shape, checked_axes, checked_axis, common_dtype, replaced, require
+from opdock.definitions.checks import checked_axes, checked_axis, common_dtype, replaced, require
 from opdock.definitions.creation import full, iota
 from opdock.definitions.pointwise import clip, mod
-from opdock.definitions.primitives import abs_, cast
-from opdock.definitions.views import conform, narrow, with_shape
+from opdock.definitions.primitives import abs_, cast, where
+from opdock.definitions.views import along_axis, conform, narrow, select, with_shape
 from opdock.errors import InputError
 from opdock.ir import dims
 from opdock.ir.dims import Dim, Shape, assume_at_most
 from opdock.ir.dtypes import INT32, INT64, Array
-from opdock.ir.graph import Value
+from opdock.ir.graph import Value, constant
 from opdock.ir.operator import define, emit
 
 INDEX_TYPES = (INT32, INT64)
@@ -35,6 +35,11 @@ def concat(first: Value, *others: Value, axis: int) -> Value:
 @concat.computes_sizes
 def _(*parts: Array, axis: int) -> Array:
     return np.concatenate(parts, axis)
+
+
+def stack(parts: Sequence[Value], axis: int) -> Value:
+    """Joins tensors along a new axis."""
+    return concat(*(with_shape(part, *part.shape[:axis], 1, *part.shape[axis:]) for part in parts), axis=axis)
 
 
 @define("Pad", "data, pads!, constant_value?!, axes?! -> output")
@@ -59,6 +64,11 @@ def pad(
     if 0 in x.shape:
         return full(shape, filler, x.dtype)
     return emit([x], x.dtype, shape, pads=(*before, *after), constant_value=filler)
+
+
+def shifted(x: Value, axis: int, distance: int, filler: Any) -> Value:
+    """`x` moved up along an axis, with `filler` in the places that it leaves."""
+    return x if x.shape[axis] == 0 else pad(x, pads=(distance, -distance), constant_value=filler, axes=[axis])
 
 
 def _mirrored_indices(size: Dim, before: Dim, after: Dim, mode: str) -> Value:
@@ -122,13 +132,22 @@ def _(x: Array, indices: Array, *, axis: int) -> Any:
     return _gathered(x, indices.astype(INT64), axis=axis) if dims.is_static(indices.flat) else None
 
 
+def flat_index(shape: Shape, indices: Sequence[Value]) -> Value:
+    """Indices along the first axes of `shape`, as one along those axes flattened. It is for its reader to check."""
+    if len(indices) == 1:
+        return indices[0]
+    # An index past its own axis could still land inside the flattened ones. Looking it up in a ramp checks it.
+    checked = [gather(iota(length=size), index) for size, index in zip(shape, indices, strict=False)]
+    flat = checked[0]
+    for size, index in zip(shape[1:], checked[1:], strict=False):
+        flat = flat * size + index
+    return flat
+
+
 def gather_points(x: Value, indices: Sequence[Value]) -> Value:
-    """`x[indices[0], indices[1], ...]` as NumPy reads it. Looking each index up in a ramp checks its range."""
-    shape = broadcast_shape(*(index.shape for index in indices))
-    flat: Value = full(shape, 0, INT64)
-    for size, index in zip(x.shape, indices, strict=False):
-        flat = flat * size + gather(iota(length=size), cast(index, to=INT64))
-    return gather(with_shape(x, dims.product(x.shape[: len(indices)]), *x.shape[len(indices) :]), flat)
+    """`x[indices[0], indices[1], ...]` as NumPy reads it."""
+    rows = with_shape(x, dims.product(x.shape[: len(indices)]), *x.shape[len(indices) :])
+    return gather(rows, flat_index(x.shape, indices))
 
 
 def coordinates(shape: Shape, rank: int) -> list[Value]:
@@ -145,11 +164,33 @@ def gather_elements(x: Value, indices: Value, *, axis: int = 0) -> Value:
     return gather_points(x, points)
 
 
+def index_columns(indices: Value, most: int) -> list[Value]:
+    """The coordinates that lie along the last axis, as a tensor each."""
+    common_dtype(indices, among=INDEX_TYPES)
+    require(indices.rank and 1 <= indices.shape[-1] <= most, f"the indices {indices} must have 1 to {most} coordinates")
+    return [select(indices, indices.rank - 1, column) for column in range(indices.shape[-1])]
+
+
 @define("GatherND", "data, indices -> output")
 def gather_nd(x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
-    common_dtype(indices, among=INDEX_TYPES)
     require(0 <= batch_dims < indices.rank, f"batch_dims {batch_dims} does not fit indices of rank {indices.rank}")
-    *outer, depth = indices.shape
-    require(1 <= depth <= x.rank - batch_dims, f"{depth} coordinates do not fit {x}")
-    columns = [with_shape(narrow(indices, len(outer), column, 1), *outer) for column in range(depth)]
-    return gather_points(x, coordinates(x.shape[:batch_dims], len(outer)) + columns)
+    columns = index_columns(conform(indices, (*x.shape[:batch_dims], *indices.shape[batch_dims:])), x.rank - batch_dims)
+    return gather_points(x, coordinates(x.shape[:batch_dims], indices.rank - 1) + columns)
+
+
+@define("ReverseSequence", "input, sequence_lens -> Y")
+def reverse_sequence(x: Value, lengths: Value, *, batch_axis: int = 1, time_axis: int = 0) -> Value:
+    require(x.rank > 1 and {batch_axis, time_axis} == {0, 1}, "batch_axis and time_axis must be the first two axes")
+    common_dtype(lengths, among=INDEX_TYPES)
+    points = coordinates(x.shape[:2], 2)
+    ends, times = along_axis(cast(conform(lengths, (x.shape[batch_axis],)), to=INT64), batch_axis, 2), points[time_axis]
+    points[time_axis] = where(times < ends, ends - 1 - times, times)
+    return gather_points(x, points)
+
+
+@define("Trilu", "input, k? -> output")
+def trilu(x: Value, k: Value | None = None, *, upper: int = 1) -> Value:
+    require(x.rank >= 2, f"{x} is not a matrix")
+    rows, columns = coordinates(x.shape[-2:], 2)
+    diagonal = constant(0, INT64) if k is None else cast(with_shape(k), to=INT64)
+    return where(columns - rows < diagonal if upper else columns - rows > diagonal, full((), 0, x.dtype), x)

@@ -1,18 +1,23 @@
 """Pooling. Backends see MaxPool and SumPool, with the fields of a `Window`; padding takes no part in either."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from opdock.definitions.checks import common_dtype
-from opdock.definitions.creation import full
+import numpy as np
+
+from opdock.definitions.checks import common_dtype, require
+from opdock.definitions.creation import full, iota
+from opdock.definitions.movement import gather
+from opdock.definitions.ordering import matches
 from opdock.definitions.pointwise import widen
-from opdock.definitions.primitives import cast
-from opdock.definitions.reductions import reduce_max, reduce_mean, reduce_sum
+from opdock.definitions.primitives import abs_, cast, pow_, sqrt, where
+from opdock.definitions.reductions import reduce_max, reduce_mean, reduce_min, reduce_sum
+from opdock.definitions.views import transpose, with_shape
 from opdock.definitions.windows import Window
 from opdock.ir import dims
 from opdock.ir.dims import Dim
-from opdock.ir.dtypes import FLOATS, NUMBERS, extremes
+from opdock.ir.dtypes import FLOATS, INT64, NUMBERS, extremes
 from opdock.ir.graph import Value
 from opdock.ir.operator import define, emit
 
@@ -30,7 +35,7 @@ def _emit_pool(x: Value, window: Window) -> Value:
     return emit([x], x.dtype, (*x.shape[:2], *window.positions(x.shape)), **vars(window))
 
 
-@define("MaxPool", "X -> Y")
+@define("MaxPool", "X -> Y, Indices?")
 def max_pool(
     x: Value,
     *,
@@ -41,10 +46,25 @@ def max_pool(
     auto_pad: str = "NOTSET",
     ceil_mode: int = 0,
     storage_order: int = 0,
-) -> Value:
+    output_count: int = 1,
+) -> Value | tuple[Value, Value]:
     common_dtype(x, among=NUMBERS)
     window = Window.over(x, kernel_shape, strides, dilations, pads, auto_pad)
-    return _emit_pool(x, with_partial_windows(window, x) if ceil_mode else window)
+    window = with_partial_windows(window, x) if ceil_mode else window
+    y = _emit_pool(x, window)
+    return y if output_count == 1 else (y, _indices_of(y, x, window, column_major=bool(storage_order)))
+
+
+def _indices_of(y: Value, x: Value, window: Window, *, column_major: bool) -> Value:
+    """Where in the flattened input each window's first maximum lies."""
+    spatial, taps = x.shape[2:], range(-window.rank, 0)
+    area = dims.product(spatial)
+    places = window.unfold(with_shape(iota(length=area), 1, 1, *spatial), np.iinfo(INT64).max)
+    found = matches(window.unfold(x), with_shape(y, *y.shape, *[1] * window.rank))
+    place = reduce_min(where(found, places, np.iinfo(INT64).max), axes=taps, keepdims=0)
+    if column_major:
+        place = gather(with_shape(transpose(with_shape(iota(length=area), *spatial[::-1])), area), place)
+    return place + with_shape(iota(length=x.shape[0] * x.shape[1]), *x.shape[:2], *[1] * window.rank) * area
 
 
 @max_pool.decomposes
@@ -91,6 +111,37 @@ def average_pool(
     if all(amount == 0 for amount in uncounted):
         return cast(total / dims.product(window.kernel_shape), to=x.dtype)
     return cast(total / sum_pool(counted, **vars(replace(window, pads=uncounted))), to=x.dtype)
+
+
+def lp_norm(x: Value, p: float, summed: Callable[[Value], Value]) -> Value:
+    """In the widened type. `summed` adds up the powers that belong together."""
+    common_dtype(x, among=FLOATS)
+    require(p > 0, f"p must be positive, not {p}")
+    total = summed(pow_(widen(x) if p == 2 else abs_(widen(x)), p))
+    return sqrt(total) if p == 2 else pow_(total, 1 / p)
+
+
+@define("LpPool", "X -> Y")
+def lp_pool(
+    x: Value,
+    *,
+    kernel_shape: Sequence[int],
+    strides: Sequence[int] | None = None,
+    dilations: Sequence[int] | None = None,
+    pads: Sequence[Dim] | None = None,
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    p: int = 2,
+) -> Value:
+    window = Window.over(x, kernel_shape, strides, dilations, pads, auto_pad)
+    geometry = vars(with_partial_windows(window, x) if ceil_mode else window)
+    return cast(lp_norm(x, p, lambda powers: sum_pool(powers, **geometry)), to=x.dtype)
+
+
+@define("GlobalLpPool", "X -> Y")
+def global_lp_pool(x: Value, *, p: int = 2) -> Value:
+    norm = lp_norm(x, p, lambda powers: reduce_sum(powers, axes=range(2, x.rank), noop_with_empty_axes=1))
+    return cast(norm, to=x.dtype)
 
 
 @define("GlobalAveragePool", "X -> Y")

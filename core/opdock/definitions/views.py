@@ -151,6 +151,15 @@ def narrow(x: Value, axis: int, start: Dim, length: Dim, step: Dim = 1) -> Value
     return reindex(x, shape=replaced(x.shape, axis, length), walks=tuple(walks), starts=starts)
 
 
+def select(x: Value, axis: int, index: Dim) -> Value:
+    """One slice, without that axis."""
+    return with_shape(narrow(x, axis, index, 1), *replaced(x.shape, axis))
+
+
+def flip(x: Value, axis: int) -> Value:
+    return narrow(x, axis, x.shape[axis] - 1, x.shape[axis], -1)
+
+
 def move_axis(x: Value, source: int, target: int) -> Value:
     order = list(range(x.rank))
     order.insert(target % x.rank, order.pop(source))
