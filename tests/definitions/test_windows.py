@@ -103,7 +103,7 @@ def test_col2im_adds_overlaps_and_drops_padding():
         ("Resize", [None, Fixed(np.float32([1, 1, 2, 2]))], {}),
         ("Resize", [None, Fixed(np.float32([1, 1, 1.5, 0.7]))], {"mode": "linear"}),
         ("Resize", [None, None, ints(1, 3, 4, 4)], {"mode": "cubic", "antialias": 1}),
-        ("MaxPool", [], {"kernel_shape": [3, 3], "strides": [2, 2], "ceil_mode": 1}),
+        ("MaxPool", [], {"kernel_shape": [3, 3], "strides": [2, 2], "pads": [1, 1, 1, 1]}),
     ],
 )
 def test_one_plan_serves_every_image_size(op, others, attributes):

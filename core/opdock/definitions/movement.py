@@ -89,9 +89,12 @@ def _(x: Array, *, pads: tuple[int, ...], constant_value: Any) -> Array:
 
 @pad.decomposes
 def _(x: Value, *, pads: Shape, constant_value: Any) -> Value:
+    def margin(axis: int, amount: Dim) -> list[Value]:
+        """No empty one is made, since an empty tensor would tie the plan to the sizes of its other axes."""
+        return [full(replaced(x.shape, axis, amount), constant_value, x.dtype)] if assume_at_most(1, amount) else []
+
     for axis in range(x.rank):
-        low, high = (full(replaced(x.shape, axis, amount), constant_value, x.dtype) for amount in pads[axis :: x.rank])
-        x = concat(low, x, high, axis=axis)
+        x = concat(*margin(axis, pads[axis]), x, *margin(axis, pads[x.rank + axis]), axis=axis)
     return x
 
 

@@ -13,7 +13,7 @@ from opdock.definitions.pointwise import elu, hard_sigmoid, leaky_relu, relu, si
 from opdock.definitions.primitives import abs_, cast, tanh, where
 from opdock.definitions.views import conform, flip, move_axis, narrow, select, split, transpose, with_shape
 from opdock.ir import dims
-from opdock.ir.dtypes import FLOATS, Array
+from opdock.ir.dtypes import FLOATS, INT64, Array
 from opdock.ir.graph import Value, constant
 from opdock.ir.operator import Builder, define, emit_several
 
