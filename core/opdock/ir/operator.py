@@ -97,8 +97,8 @@ class Operator(Generic[Result]):
     def runs_on_host(self, function: Function) -> Function:
         """Registers what runs after `RunsOnHost`, or on inputs that are not numeric tensors.
 
-        It gets every input by slot and the attributes as the model states them, with each subgraph as a function from
-        a list of inputs to a list of outputs. A sequence is a list, and an empty optional is None.
+        It gets every input by slot and the attributes as the model states them, with each subgraph as a `Subgraph`.
+        A sequence is a list, and an empty optional is None.
         """
         self.on_host = function
         return function
@@ -107,6 +107,24 @@ class Operator(Generic[Result]):
     def attributes(self) -> Mapping[str, inspect.Parameter]:
         parameters = inspect.signature(self.build).parameters
         return {name: item for name, item in parameters.items() if item.kind is item.KEYWORD_ONLY}
+
+    @cached_property
+    def _keywords(self) -> frozenset[str] | None:
+        """Those that `build` takes, or None if it takes any."""
+        parameters = inspect.signature(self.build).parameters.values()
+        takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
+        return None if takes_any else frozenset(self.attributes) - {"output_count"}
+
+    def check_arguments(self, inputs: Sequence[object], attributes: Mapping[str, Any]) -> None:
+        """What can be checked of a model's node without types or shapes. An omitted input is falsy."""
+        if len(inputs) > len(self.inputs) and not any(slot.variadic for slot in self.inputs):
+            raise UnsupportedError(f"opdock takes {len(self.inputs)} inputs for it, not {len(inputs)}")
+        for position, slot in enumerate(self.inputs):
+            given = (position < len(inputs) and inputs[position]) or slot.name in attributes
+            if not (given or slot.optional or slot.variadic):
+                raise ModelError(f"its input {slot.name} is missing")
+        if self._keywords is not None and not self._keywords.issuperset(attributes):
+            raise UnsupportedError(f"opdock does not take its attribute {min(attributes.keys() - self._keywords)!r}")
 
     def __call__(self, *inputs: Any, **attributes: Any) -> Result:
         """Inputs are values, arrays or numbers, by slot. Static ones reach `build` as keywords, in Python types."""

@@ -8,23 +8,26 @@ from __future__ import annotations
 
 import threading
 from collections import deque
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
-from typing import Any
+from dataclasses import replace
+from functools import partial
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from opdock.errors import Error, InputError, ModelError, UnsupportedError
+from opdock.errors import BackendError, Error, InputError, ModelError
 from opdock.graph.trace import InputsNeeded, Trace, trace
 from opdock.ir.dims import Assumptions, Undecidable
-from opdock.ir.graph import Graph
-from opdock.ir.operator import find_operator
-from opdock.ir.source import SourceGraph, SourceNode
+from opdock.ir.graph import Graph, Value
+from opdock.ir.source import SourceGraph, ValueList
 from opdock.ir.spec import TensorSpec
 from opdock.plugin.buffer import Buffer, HostBuffer
+from opdock.runtime.feeds import dense
+from opdock.runtime.host_nodes import HostNode, Run
 from opdock.runtime.pipeline import BoundPipeline, Pipeline
 from opdock.runtime.signature import Generaliser, Signature, is_tensor
-from opdock.runtime.target import Target, suggest_cpu
+from opdock.runtime.target import Target
 
 MAX_PLANS = 32
 MAX_BINDINGS = 256
@@ -40,28 +43,63 @@ class Plan:
             traced = trace(source, dict(zip(names, signature.values, strict=True)))
             later = [name for node in traced.on_host + traced.deferred for name in node.inputs if name]
             wanted = [*later, *(spec.name for spec in source.outputs)]
-            self.is_whole = not (traced.on_host or traced.deferred) and traced.values.keys() >= set(wanted)
-            self.on_host = [_HostNode(node, targets) for node in traced.on_host]
+            results = [traced.values[name] for name in wanted if name in traced.values]
+            self.is_whole = (
+                not (traced.on_host or traced.deferred) and len(results) == len(wanted) and all(map(is_tensor, results))
+            )
+            self.on_host = [
+                HostNode(node, traced.values, targets, partial(_subgraph_runner, source, targets))
+                for node in traced.on_host
+            ]
             self.rest = Runner(_remainder(source, traced), targets) if traced.deferred else None
-            self.constants: dict[str, Any] = {}
+            # For each name that is read after the pipeline: a constant, an output's position, or a list of those.
+            self._delivered: dict[str, Any] = {}
             if not self.is_whole:
-                values = {name: traced.values[name] for name in wanted if name in traced.values and name not in names}
-                self.constants = {name: value.constant for name, value in values.items() if value.constant is not None}
-                wanted = [name for name in values if name not in self.constants]
+                positions: dict[Value, int] = {}
+                made = traced.values.keys() - set(names)
+                self._delivered = {name: _source_of(traced.values[name], positions) for name in wanted if name in made}
+                results = list(positions)
             fed = {n: value for n, value in enumerate(signature.values) if value is not None and value.known is None}
-            self.fed, self.computed = tuple(fed), wanted
-            self.pipeline = Pipeline(Graph(tuple(fed.values()), tuple(traced.values[name] for name in wanted)), targets)
+            self.fed = tuple(fed)
+            self.pipeline = Pipeline(Graph(tuple(fed.values()), tuple(results)), targets)
 
     def run(self, bound: BoundPipeline, inputs: Sequence[Any]) -> list[Any]:
         """The pipeline's outputs, as new arrays."""
-        results = [np.empty(spec.shape, spec.dtype) for spec in bound.outputs]
+        try:
+            results = [np.empty(spec.shape, spec.dtype) for spec in bound.outputs]
+        except MemoryError as error:
+            raise BackendError(f"the host has no room for the outputs: {error}") from error
         buffers: list[Buffer] = [HostBuffer(inputs[position]) for position in self.fed]
         buffers += map(HostBuffer, results)
         if bound.direct is not None and bound.direct.backend.host_memory:
             bound.direct.run(buffers)
-        else:
+        elif results:
             bound.run(buffers)
         return results
+
+    def finish(self, results: Sequence[Any], values: dict[str, Any]) -> None:
+        """Adds the pipeline's results to the named values, and then those of the nodes on the host."""
+        for name, source in self._delivered.items():
+            values[name] = _fetched(source, results)
+        for node in self.on_host:
+            node.run(values)
+
+
+def _subgraph_runner(parent: SourceGraph, targets: Sequence[Target], graph: SourceGraph) -> Run:
+    return Runner(replace(graph, files=parent.files), targets).evaluate
+
+
+def _source_of(value: Value, positions: dict[Value, int]) -> Any:
+    if isinstance(value, ValueList):
+        return [_source_of(item, positions) for item in value.items]
+    # A view does not own its memory, so the caller will get a copy.
+    return positions.setdefault(value, len(positions)) if value.constant is None else value.constant.view()
+
+
+def _fetched(source: Any, results: Sequence[Any]) -> Any:
+    if isinstance(source, list):
+        return [_fetched(item, results) for item in source]
+    return results[source] if isinstance(source, int) else source
 
 
 def _remainder(source: SourceGraph, traced: Trace) -> SourceGraph:
@@ -73,38 +111,16 @@ def _remainder(source: SourceGraph, traced: Trace) -> SourceGraph:
         TensorSpec(
             known[name].dtype, [size if isinstance(size, int) else str(size) for size in known[name].shape], name
         )
-        if name in known
+        if name in known and is_tensor(known[name])
         else TensorSpec(np.dtype(object), None, name)
         for name in read
         if name not in constants
     ]
     outputs = tuple(spec for spec in source.outputs if spec.name in made)
-    return SourceGraph(tuple(inputs), outputs, tuple(traced.deferred), constants)
+    return SourceGraph(tuple(inputs), outputs, tuple(traced.deferred), constants, files=source.files)
 
 
-class _HostNode:
-    """A node that runs between two plans."""
-
-    def __init__(self, node: SourceNode, targets: Sequence[Target]) -> None:
-        self.node = node
-        with node.blamed():
-            operator = find_operator(node.op)
-            if operator.on_host is None:
-                raise UnsupportedError("it takes numeric tensors only")
-            if not operator.structural and not any(target.runs_definitions for target in targets):
-                raise UnsupportedError(
-                    f"its output's shape depends on data, so it runs on the host. {suggest_cpu(targets)}"
-                )
-        self.function = operator.on_host
-        self.keywords = {
-            name: Runner(value, targets).run if isinstance(value, SourceGraph) else value
-            for name, value in node.keywords(self.function).items()
-        }
-
-    def run(self, values: dict[str, Any]) -> None:
-        with self.node.blamed(), np.errstate(all="ignore"):
-            inputs = [values[name] if name else None for name in self.node.inputs]
-            values |= self.node.named(self.function(*inputs, **self.keywords))
+Launcher: TypeAlias = Callable[[Plan, BoundPipeline, Sequence[Any]], list[Any]]
 
 
 class Runner:
@@ -123,6 +139,12 @@ class Runner:
             # With symbols, an error may only be that of a hopeful assumption.
             with suppress(Undecidable, InputsNeeded, *([ModelError] if symbolic else [])):
                 self.plans.appendleft(Plan(self.source, signature, Assumptions(), self.targets))
+        self._release_files()
+
+    def _release_files(self) -> None:
+        """Backends now hold the weights in their own form."""
+        for file in self.source.files:
+            file.release()
 
     def bind(self, inputs: Sequence[Any]) -> tuple[Plan, BoundPipeline]:
         """The plan that serves these inputs, at their sizes. Tensors need only be `Shaped`."""
@@ -151,6 +173,7 @@ class Runner:
         except (Error, Undecidable):
             plan = self._plan_concretely(inputs)
         self.plans.appendleft(plan)
+        self._release_files()
         assert plan.assumptions.sizes is not None
         return plan, plan.pipeline.bind(plan.assumptions.sizes)
 
@@ -171,29 +194,53 @@ class Runner:
             except InputsNeeded as needed:
                 self._needed |= needed.names
 
-    def run(self, inputs: Sequence[Any]) -> list[Any]:
-        """Tensors are NumPy arrays in native byte order. Outputs share memory with nothing."""
-        inputs = [_contiguous(item) for item in inputs]
+    def run(self, inputs: Sequence[Any], launch: Launcher = Plan.run) -> list[Any]:
+        """Tensors are NumPy arrays in native byte order. Outputs share memory with nothing.
+
+        `launch` runs each pipeline, except those of subgraphs.
+        """
+        self.source.check_files()
+        inputs = list(map(_contiguous, inputs))
         plan, bound = self.bind(inputs)
         if plan.is_whole:
-            return plan.run(bound, inputs)
+            return launch(plan, bound, inputs)
+        taken = {id(item) for item in _leaves(inputs)}
+        return [_owned(item, taken) for item in self._run_in_parts(plan, bound, inputs, launch)]
+
+    def evaluate(self, inputs: Sequence[Any]) -> list[Any]:
+        """As `run`, but an output may be an input, a constant or another output."""
+        inputs = list(map(_contiguous, inputs))
+        plan, bound = self.bind(inputs)
+        return plan.run(bound, inputs) if plan.is_whole else self._run_in_parts(plan, bound, inputs, Plan.run)
+
+    def _run_in_parts(self, plan: Plan, bound: BoundPipeline, inputs: Sequence[Any], launch: Launcher) -> list[Any]:
         values = {spec.name: item for spec, item in zip(self.source.inputs, inputs, strict=True)}
         while True:
-            values |= plan.constants
-            values |= zip(plan.computed, plan.run(bound, inputs), strict=True)
-            for node in plan.on_host:
-                node.run(values)
+            results = launch(plan, bound, inputs)
+            if plan.is_whole:
+                values |= zip((spec.name for spec in plan.source.outputs), results, strict=True)
+            plan.finish(results, values)
             if plan.rest is None:
-                return [_owned(values[spec.name]) for spec in self.source.outputs]
+                return [values[spec.name] for spec in self.source.outputs]
             inputs = [_contiguous(values[spec.name]) for spec in plan.rest.source.inputs]
             plan, bound = plan.rest.bind(inputs)
 
 
 def _contiguous(item: Any) -> Any:
-    return np.require(item, requirements=["C", "A"]) if is_tensor(item) else item
+    return dense(item) if type(item) is np.ndarray else np.array(item) if isinstance(item, np.generic) else item
 
 
-def _owned(item: Any) -> Any:
+def _leaves(item: Any) -> list[Any]:
+    return [leaf for part in item for leaf in _leaves(part)] if isinstance(item, list) else [item]
+
+
+def _owned(item: Any, taken: set[int]) -> Any:
+    """`taken` has the identities of the arrays that the caller already has."""
     if isinstance(item, list):
-        return [_owned(part) for part in item]
-    return np.array(item, order="C") if isinstance(item, np.ndarray | np.generic) else item
+        return [_owned(part, taken) for part in item]
+    if not isinstance(item, np.ndarray | np.generic):
+        return item
+    if id(item) in taken or not (item.flags.owndata and item.flags.writeable and item.flags.c_contiguous):
+        return np.array(item, order="C")
+    taken.add(id(item))
+    return item
