@@ -21,6 +21,8 @@ from opdock.ir.operator import find_operator
 from opdock.plugin.buffer import Buffer, HostBuffer, as_bytes
 from opdock.plugin.program import Launch, Program, StepInfo, StepTrace
 
+DEFINITION = "NumPy definition"  # the name of the kernels that stand in for those a backend lacks
+
 
 class HostKernel(Kernel):
     """`function(*inputs, out, **attributes)` writes into `out`, which is a tuple if there are several outputs.
@@ -66,7 +68,7 @@ def definition_kernel(op: str) -> HostKernel:
         for target, result in zip(targets, find_operator(op).evaluate(inputs, attributes), strict=True):
             target[...] = np.reshape(result, target.shape)
 
-    return HostKernel(op, compute, strided=True, name="NumPy definition")
+    return HostKernel(op, compute, strided=True, name=DEFINITION)
 
 
 def _copy(source: Array, *, out: Array, expression: Expression) -> None:
@@ -147,6 +149,8 @@ class HostProgram(Program):
         self.steps = [StepInfo.of(step) for step in steps]
         self.calls = [HostCall.of(step) for step in steps]
         self.arena = Arena(step.allocations for step in steps)
+        allocations = {allocation for step in steps for allocation in step.allocations}
+        self.constant_bytes = sum(item.constant.nbytes for item in allocations if item.constant is not None)
 
     def bind(self, sizes: Sizes) -> Launch:
         return _HostLaunch(self, sizes)

@@ -1,0 +1,1 @@
+"""The conformance suite. `opdock conformance` and the pytest plugin are its two fronts."""

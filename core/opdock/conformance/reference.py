@@ -1,0 +1,183 @@
+"""The reference: the operators' NumPy definitions in float64, with every allowed error carried along as an interval.
+
+No backend and no graph pass takes part in it.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from opdock.conformance import tolerances
+from opdock.conformance.bounds import Bounds
+from opdock.definitions.primitives import PRIMITIVES
+from opdock.ir.dtypes import FLOAT16, FLOAT32, FLOAT64, FLOATS, HALVES, Array, DType
+from opdock.ir.graph import Graph, Node, Value
+from opdock.ir.operator import Builder, as_tuple, find_operator
+from opdock.ir.source import SourceGraph
+from opdock.plugin.backend import Precision
+
+
+def typed_graph(source: SourceGraph, inputs: Sequence[Array]) -> Graph:
+    values = tuple(Value(array.dtype, array.shape) for array in inputs)
+    with Builder().building():
+        return Graph(values, source.inline(values))
+
+
+def allowed_results(graph: Graph, inputs: Sequence[Array], precision: Precision) -> list[Bounds]:
+    reference = _Reference(fast=precision == "fast", coarse=FLOAT16 if precision == "fast" else None)
+    with np.errstate(all="ignore"):
+        return reference.run(graph, [reference.stored(Bounds.exactly(array), array.dtype) for array in inputs])
+
+
+@dataclass(frozen=True)
+class _Reference:
+    fast: bool
+    coarse: DType | None  # the type in which a backend may hold float32 values
+    in_formula: bool = False
+
+    def run(self, graph: Graph, inputs: Sequence[Bounds]) -> list[Bounds]:
+        held = dict(zip(graph.inputs, inputs, strict=True))
+
+        def bounds_of(value: Value) -> Bounds:
+            return held.get(value) or self.stored(Bounds.exactly(value.constant), value.dtype)
+
+        for node in graph.nodes:
+            results = self.evaluate(node, list(map(bounds_of, node.inputs)))
+            for value, result in zip(node.outputs, results, strict=True):
+                held[value] = self.stored(result, value.dtype)
+        return list(map(bounds_of, graph.outputs))
+
+    def stored(self, bounds: Bounds, dtype: DType) -> Bounds:
+        if dtype not in FLOATS:
+            return bounds
+        bounds = bounds.stored_as(dtype)
+        if self.coarse is None or dtype != FLOAT32:
+            return bounds
+        coarser, largest = bounds.stored_as(self.coarse), float(np.finfo(FLOAT16).max)
+        saturated = np.where(np.isfinite(bounds.low), np.clip(bounds.low, -largest, largest), bounds.low)
+        return Bounds.spanning([coarser.low, coarser.high, saturated])
+
+    def relative_error(self, epsilons: float, dtype: DType) -> float:
+        return tolerances.relative_error(epsilons, self.coarse if self.coarse and dtype == FLOAT32 else dtype)
+
+    def evaluate(self, node: Node, inputs: list[Bounds]) -> list[Bounds]:
+        is_float = node.output.dtype in FLOATS
+        if node.op in PRIMITIVES or node.op in tolerances.FUNCTIONS:
+            return [self.pointwise(node, inputs)]
+        if node.op in tolerances.SELECTIONS or not any(v.dtype in FLOATS for v in (*node.inputs, *node.outputs)):
+            return _at_both_ends(node, inputs)
+        if node.op in tolerances.SUMS:
+            return [self.summed(node, inputs)]
+        if node.op == "ReduceProd":
+            error = self.relative_error(_length(node), node.output.dtype)
+            return [_at_both_ends(node, inputs)[0].widened(error + _relative_width(inputs[0]) * _length(node))]
+        if parts := decomposition(node):
+            # A matrix unit takes attention's weights in the inputs' own type.
+            rounds_inside = node.op == "DotProductAttention" and node.output.dtype in HALVES
+            inner = replace(self, in_formula=is_float, coarse=node.output.dtype if rounds_inside else self.coarse)
+            return inner.run(parts, [bounds for bounds, v in zip(inputs, node.inputs, strict=True) if v.known is None])
+        return [
+            result.widened(absolute=self.relative_error(tolerances.OTHERS, value.dtype) * _largest(result))
+            if value.dtype in FLOATS
+            else result
+            for value, result in zip(node.outputs, _at_both_ends(node, inputs), strict=True)
+        ]
+
+    def pointwise(self, node: Node, inputs: list[Bounds]) -> Bounds:
+        distinct = dict(zip(node.inputs, inputs, strict=True))
+        corners = itertools.product(*(bounds.samples() for bounds in distinct.values()))
+        points = (dict(zip(distinct, corner, strict=True)) for corner in corners)
+        result = Bounds.spanning(_defined(node, [point[value] for value in node.inputs])[0] for point in points)
+        dtype = node.output.dtype
+        if node.op == "Equal" and len(distinct) == 2:
+            return Bounds(result.low, (inputs[0].low <= inputs[1].high) & (inputs[1].low <= inputs[0].high))
+        if dtype not in FLOATS or node.op == "Where":
+            return result
+        for bounds in inputs:
+            result = result.freed(bounds.is_free)
+        if node.op == "Remainder":  # it jumps wherever the quotient passes a whole number
+            quotients = Bounds.spanning(np.trunc(a / b) for a in inputs[0].samples() for b in inputs[1].samples())
+            return result.freed(quotients.low < quotients.high)
+        if node.op == "Cast" and self.in_formula and dtype in HALVES:
+            return result.widened(np.where(result.low == result.high, 0, tolerances.epsilon(dtype)))
+        error = self.relative_error(self.epsilons(node), dtype)
+        if node.op in tolerances.PERIODIC:
+            width = np.nan_to_num(inputs[0].high - inputs[0].low)
+            return result.widened(error, self.relative_error(1, dtype) + np.minimum(width, 2) ** 2)
+        return result.widened(error) if error else result
+
+    def epsilons(self, node: Node) -> int:
+        if node.op in tolerances.ARITHMETIC and self.in_formula:
+            return tolerances.FORMULA_STEP
+        if node.op == "Mul" and node.output.dtype == FLOAT64:
+            return 1  # float64 cannot hold the unrounded product that a fused multiply-add keeps
+        return tolerances.FUNCTIONS.get(node.op, 0)
+
+    def summed(self, node: Node, inputs: list[Bounds]) -> Bounds:
+        middles, length = [bounds.middle for bounds in inputs], _length(node)
+        (central,) = _defined(node, [np.abs(middle) for middle in middles])
+        (total,) = _defined(node, [bounds.magnitude for bounds in inputs])
+        error = total - central + tolerances.summation_error(length, node.output.dtype) * total
+        result = Bounds.exactly(_defined(node, middles)[0])
+        if self.fast and len(inputs) == 2:
+            error += tolerances.FAST_PRODUCTS * np.sqrt(_defined(node, [middle**2 for middle in middles])[0])
+            error += tolerances.FAST_SCALING * math.sqrt(length) * math.prod(map(_largest, inputs))
+            result = result.freed(not all(np.isfinite(middle).all() for middle in middles))
+        overflowed = [np.isinf(bounds.magnitude) & (bounds.low != bounds.high) for bounds in inputs]
+        return result.widened(absolute=error).freed(any(map(np.any, overflowed)) and ~np.isfinite(total))
+
+
+def decomposition(node: Node) -> Graph | None:
+    """The node in simpler operators. The graph's inputs stand for those of the node that are not constant."""
+    if (definition := find_operator(node.op).decompose) is None:
+        return None
+    inputs = [Value(value.dtype, value.shape) if value.known is None else value for value in node.inputs]
+    with Builder().building():
+        outputs = definition(*inputs, **node.attributes)
+    return None if outputs is None else Graph(tuple(v for v in inputs if v.known is None), as_tuple(outputs))
+
+
+def _defined(node: Node, arrays: Sequence[Array]) -> list[Array]:
+    """The node's outputs by its definition, with float64 for every float."""
+
+    def wide(item: Any) -> Any:
+        return FLOAT64 if isinstance(item, np.dtype) and item in FLOATS else item
+
+    results = find_operator(node.op).evaluate(arrays, {name: wide(item) for name, item in node.attributes.items()})
+    return [
+        np.asarray(result, wide(value.dtype)).reshape(tuple(map(int, value.shape)))
+        for result, value in zip(results, node.outputs, strict=True)
+    ]
+
+
+def _at_both_ends(node: Node, inputs: Sequence[Bounds]) -> list[Bounds]:
+    ends = [_defined(node, [bounds.low for bounds in inputs])]
+    if not all(bounds.is_exact for bounds in inputs):
+        ends.append(_defined(node, [bounds.high for bounds in inputs]))
+    return [Bounds.spanning(results) for results in zip(*ends, strict=True)]
+
+
+def _length(node: Node) -> int:
+    """How many terms each result has."""
+    x, last = node.inputs[0], node.inputs[-1]
+    if node.op == "MatMul":
+        return int(x.shape[-1])
+    if "Conv" in node.op:
+        return int(last.size) // int(node.output.shape[1])
+    if node.op == "SumPool":
+        return int(math.prod(node.attributes["kernel_shape"]))
+    return int(max(x.shape)) if node.op == "CumSum" else int(x.size) // int(node.output.size)
+
+
+def _largest(bounds: Bounds) -> float:
+    return float(np.max(bounds.magnitude, initial=0, where=np.isfinite(bounds.magnitude)))
+
+
+def _relative_width(bounds: Bounds) -> float:
+    return _largest(Bounds.exactly((bounds.high - bounds.low) / bounds.magnitude))
