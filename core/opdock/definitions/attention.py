@@ -1,11 +1,18 @@
 """The attention that backends see. ONNX's Attention and exporters' spellings both come down to it."""
 
-from opdock.definitions.checks import broadcast_shape, common_dtype, require
+import math
+
+from opdock.definitions.checks import broadcast_shape, common_dtype, one_of, replaced, require
+from opdock.definitions.creation import full
+from opdock.definitions.movement import concat, coordinates, pad
 from opdock.definitions.normalization import softmax
 from opdock.definitions.pointwise import is_nan, widen
-from opdock.definitions.primitives import cast, where
-from opdock.definitions.views import broadcast_to, conform, move_axis
-from opdock.ir.dtypes import FLOATS
+from opdock.definitions.primitives import cast, equal, tanh, where
+from opdock.definitions.reductions import reduce_max
+from opdock.definitions.views import along_axis, broadcast_to, conform, move_axis, with_shape
+from opdock.ir import dims
+from opdock.ir.dims import Dim, Shape
+from opdock.ir.dtypes import BOOL, FLOAT64, FLOATS, INT64, DType
 from opdock.ir.graph import Value
 from opdock.ir.operator import define, emit
 
@@ -38,3 +45,122 @@ def _(q: Value, k: Value, v: Value, mask: Value | None = None, *, scale: float, 
     scores = (widen(q) @ move_axis(widen(k), -1, -2)) * scale
     weights = softmax(scores if mask is None else scores + widen(mask))
     return cast((where(is_nan(weights), 0, weights) if nan_as_zero else weights) @ widen(v), to=q.dtype)
+
+
+def split_heads(x: Value, heads: Dim) -> Value:
+    """From `[batch, tokens, heads * depth]` to `[batch, heads, tokens, depth]`."""
+    return move_axis(with_shape(x, *x.shape[:2], heads, x.shape[2] // heads), 2, 1)
+
+
+def merge_heads(x: Value) -> Value:
+    return with_shape(move_axis(x, 1, 2), x.shape[0], x.shape[2], x.shape[1] * x.shape[3])
+
+
+def grouped_attention(q: Value, k: Value, v: Value, mask: Value | None, *, scale: float) -> Value:
+    """On `[batch, heads, tokens, depth]`, where groups of query heads share a head of K and V without copying it."""
+    if dims.assume_equal(q.shape[1], k.shape[1]):
+        return dot_product_attention(q, k, v, mask, scale=scale)
+    parts = [None if part is None else _in_groups(part, k.shape[1]) for part in (q, k, v, mask)]
+    return with_shape(dot_product_attention(*parts, scale=scale), *q.shape[:3], v.shape[3])
+
+
+def _in_groups(x: Value, groups: Dim) -> Value:
+    shape = (*[1] * (4 - x.rank), *x.shape)
+    return with_shape(x, *replaced(shape, 1, *((1, 1) if shape[1] == 1 else (groups, shape[1] // groups))))
+
+
+@define(
+    "Attention",
+    "Q, K, V, attn_mask?, past_key?, past_value?, nonpad_kv_seqlen?"
+    " -> Y, present_key?, present_value?, qk_matmul_output?",
+)
+def attention(
+    q: Value,
+    k: Value,
+    v: Value,
+    mask: Value | None = None,
+    past_k: Value | None = None,
+    past_v: Value | None = None,
+    lengths: Value | None = None,
+    *,
+    is_causal: int = 0,
+    scale: float | None = None,
+    q_num_heads: int | None = None,
+    kv_num_heads: int | None = None,
+    softcap: float = 0.0,
+    softmax_precision: DType | None = None,
+    qk_matmul_output_mode: int = 0,
+    left_window_size: int = -1,
+    right_window_size: int = -1,
+    output_count: int = 1,
+) -> Value | tuple[Value, ...]:
+    require(q.rank == k.rank == v.rank in (3, 4), f"Q, K and V must all have 3 or 4 axes, but are {q}, {k} and {v}")
+    require((past_k is None) == (past_v is None), "past_key and past_value go together")
+    one_of("qk_matmul_output_mode", qk_matmul_output_mode, 0, 1, 2, 3)
+    dtype, merged, new_keys = common_dtype(q, k, among=FLOATS), q.rank == 3, k.shape[-2]
+    if merged:
+        require(q_num_heads and kv_num_heads, "inputs with three axes need q_num_heads and kv_num_heads")
+        q, k, v = split_heads(q, q_num_heads or 1), split_heads(k, kv_num_heads or 1), split_heads(v, kv_num_heads or 1)
+    if past_k is not None and past_v is not None:
+        k, v = concat(past_k, k, axis=2), concat(past_v, v, axis=2)
+    present, shape = (k, v), (*q.shape[:3], k.shape[2])
+    scale = int(q.shape[3]) ** -0.5 if scale is None else scale
+    if softmax_precision == FLOAT64 or v.dtype != dtype:
+        q, k, v = (
+            cast(part, to=FLOAT64) if FLOAT64 in (softmax_precision, dtype, v.dtype) else widen(part)
+            for part in (q, k, v)
+        )
+    reach = left_window_size, 0 if is_causal else right_window_size
+    bias = _bias(mask, _visible(shape, k.shape[2] - new_keys, lengths, *reach), shape, q.dtype)
+    # A query that sees no key gives zeros. The mask alone says so, and a NaN in the inputs still shows.
+    can_blind = mask is not None or lengths is not None or left_window_size >= 0
+    blind = equal(reduce_max(bias, axes=-1), -math.inf) if bias is not None and can_blind else full((), False, BOOL)
+    stages = _stages(q, k, bias, blind, scale, softcap) if softcap or output_count == 4 else []
+    if softcap:
+        y = with_shape(_in_groups(stages[3], k.shape[1]) @ _in_groups(widen(v), k.shape[1]), *shape[:3], v.shape[3])
+    else:
+        y = grouped_attention(q, k, v, bias, scale=scale)
+    y = cast(where(blind, 0, y), to=dtype)
+    y = merge_heads(y) if merged else y
+    if output_count == 1:
+        return y
+    return y, *present, *([cast(stages[qk_matmul_output_mode], to=dtype)] if stages else [])
+
+
+def _visible(shape: Shape, past: Dim, lengths: Value | None, left: int, right: int) -> list[Value]:
+    """The conditions under which a query sees a key. A negative reach to either side is no limit."""
+    (queries, keys), conditions = coordinates(shape[2:], 2), []
+    if lengths is None:
+        queries += past
+    else:
+        lengths = along_axis(cast(conform(lengths, shape[:1]), to=INT64), 0, 4)
+        queries += lengths - shape[2]
+        conditions.append(keys < lengths)
+    if left >= 0:
+        conditions.append(queries - keys - 1 < left)
+    if right >= 0:
+        conditions.append(keys - queries - 1 < right)
+    return conditions
+
+
+def _bias(mask: Value | None, conditions: list[Value], shape: Shape, dtype: DType) -> Value | None:
+    """What to add to the scores. Keys past the end of the mask are hidden."""
+    bias = None
+    if mask is not None:
+        bias = where(mask, full((), 0, dtype), -math.inf) if mask.dtype == BOOL else cast(mask, to=dtype)
+        if bias.rank and not dims.assume_equal(bias.shape[-1], shape[3]):
+            require(dims.assume_at_most(bias.shape[-1], shape[3]), f"the mask {mask} covers more than {shape[3]} keys")
+            bias = pad(bias, pads=(0, shape[3] - bias.shape[-1]), constant_value=-math.inf, axes=[-1])
+        bias = conform(with_shape(bias, *[1] * (2 - bias.rank), *bias.shape), shape, broadcasting=True)
+    for condition in conditions:
+        bias = where(condition, full((), 0, dtype) if bias is None else bias, -math.inf)
+    return bias
+
+
+def _stages(q: Value, k: Value, bias: Value | None, blind: Value, scale: float, softcap: float) -> list[Value]:
+    """The scores: scaled, capped, masked, and as weights."""
+    products = _in_groups(widen(q), k.shape[1]) @ move_axis(_in_groups(widen(k), k.shape[1]), -1, -2)
+    scaled = with_shape(products, *q.shape[:3], k.shape[2]) * scale
+    capped = tanh(scaled / softcap) * softcap if softcap else scaled
+    masked = capped if bias is None else capped + widen(bias)
+    return [scaled, capped, masked, where(blind, 0, softmax(masked))]

@@ -1,12 +1,13 @@
-"""Argument checks that many operators share."""
+"""Argument checks and small helpers that many operators share."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 from opdock.errors import ModelError
 from opdock.ir.dims import Dim, Shape, assume_equal
-from opdock.ir.dtypes import DType
-from opdock.ir.graph import Value
+from opdock.ir.dtypes import Array, DType
+from opdock.ir.graph import Value, constant
+from opdock.ir.operator import Builder, as_tuple
 from opdock.ir.spec import format_shape
 
 
@@ -68,3 +69,9 @@ def broadcast_shape(*shapes: Shape) -> Shape:
 def replaced(shape: Shape, axis: int, *sizes: Dim) -> Shape:
     """`shape` with `sizes` in the place of one axis."""
     return (*shape[:axis], *sizes, *shape[axis + 1 :])
+
+
+def evaluated(composition: Callable[..., Any], *arrays: Array, **attributes: Any) -> list[Any]:
+    """The results of a function of values, worked out on arrays by the operators' NumPy definitions."""
+    with Builder(folds_everything=True).building():
+        return [value.constant for value in as_tuple(composition(*map(constant, arrays), **attributes))]

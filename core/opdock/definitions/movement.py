@@ -5,15 +5,15 @@ from typing import Any
 
 import numpy as np
 
-from opdock.definitions.checks import checked_axes, checked_axis, common_dtype, replaced, require
+from opdock.definitions.checks import checked_axes, checked_axis, common_dtype, one_of, replaced, require, single
 from opdock.definitions.creation import full, iota
 from opdock.definitions.pointwise import clip, mod
-from opdock.definitions.primitives import abs_, cast, where
+from opdock.definitions.primitives import abs_, cast, equal, where
 from opdock.definitions.views import along_axis, conform, narrow, select, with_shape
 from opdock.errors import InputError
 from opdock.ir import dims
 from opdock.ir.dims import Dim, Shape, assume_at_most
-from opdock.ir.dtypes import INT32, INT64, Array
+from opdock.ir.dtypes import INT32, INT64, Array, DType
 from opdock.ir.graph import Value, constant
 from opdock.ir.operator import define, emit
 
@@ -49,7 +49,7 @@ def pad(
     """Nodes add a constant, by amounts that are not negative: those before each axis, then those after."""
     axes = checked_axes(range(x.rank) if axes is None else axes, x.rank)
     require(len(pads) == 2 * len(axes), f"{len(pads)} pads do not fit {len(axes)} axes")
-    require(mode in ("constant", "edge", "reflect", "wrap"), f"the mode {mode!r} is unknown")
+    one_of("mode", mode, "constant", "edge", "reflect", "wrap")
     before: list[Dim] = [0] * x.rank
     after: list[Dim] = [0] * x.rank
     for axis, low, high in zip(axes, pads[: len(axes)], pads[len(axes) :], strict=True):
@@ -77,6 +77,11 @@ def _mirrored_indices(size: Dim, before: Dim, after: Dim, mode: str) -> Value:
         return clip(positions, 0, size - 1)
     if mode == "wrap":
         return mod(positions, size)
+    return reflected(positions, size)
+
+
+def reflected(positions: Value, size: Dim) -> Value:
+    """Indices folded back into an axis, with its first and last elements as mirrors."""
     return abs_(mod(positions + (size - 1), dims.maximum(2 * size - 2, 1)) - (size - 1))
 
 
@@ -197,3 +202,20 @@ def trilu(x: Value, k: Value | None = None, *, upper: int = 1) -> Value:
     rows, columns = coordinates(x.shape[-2:], 2)
     diagonal = constant(0, INT64) if k is None else cast(with_shape(k), to=INT64)
     return where(columns - rows < diagonal if upper else columns - rows > diagonal, full((), 0, x.dtype), x)
+
+
+@define("EyeLike", "input -> output")
+def eye_like(x: Value, *, dtype: DType | None = None, k: int = 0) -> Value:
+    require(x.rank == 2, f"{x} is not a matrix")
+    rows, columns = coordinates(x.shape, 2)
+    return cast(equal(columns - rows, k), to=x.dtype if dtype is None else dtype)
+
+
+@define("OneHot", "indices, depth!, values -> output")
+def one_hot(indices: Value, values: Value, *, depth: Any, axis: int = -1) -> Value:
+    depth, axis = single(depth, "depth"), checked_axis(axis, indices.rank + 1)
+    depth = int(depth) if isinstance(depth, float) else depth
+    indices = with_shape(cast(indices, to=INT64), *indices.shape[:axis], 1, *indices.shape[axis:])
+    hot = equal(where(indices < 0, indices + depth, indices), along_axis(iota(length=depth), axis, indices.rank))
+    values = with_shape(values, 2)
+    return where(hot, select(values, 0, 1), select(values, 0, 0))

@@ -1,12 +1,15 @@
 """Softmax and normalisation. Backends see Softmax and Normalize, both along the last axis."""
 
+from collections.abc import Sequence
+
 from opdock.definitions.checks import checked_axis, common_dtype, require
 from opdock.definitions.pointwise import rsqrt, widen
-from opdock.definitions.primitives import cast, exp, log, sqrt
+from opdock.definitions.pooling import lp_norm, sum_pool
+from opdock.definitions.primitives import cast, equal, exp, log, pow_, sqrt, where
 from opdock.definitions.reductions import reduce_max, reduce_mean, reduce_sum
 from opdock.definitions.views import along_axis, conform, move_axis, with_shape
 from opdock.ir import dims
-from opdock.ir.dtypes import FLOATS
+from opdock.ir.dtypes import FLOAT32, FLOATS
 from opdock.ir.graph import Value
 from opdock.ir.operator import define, emit
 
@@ -70,9 +73,8 @@ def layer_normalization(
     y = cast(_affine(_normalize_from(x, axis, epsilon), gain, bias), to=x.dtype)
     if output_count == 1:
         return y
-    mean = reduce_mean(widen(x), axes=range(axis, x.rank))
-    spread = widen(x) - mean
-    return y, mean, rsqrt(reduce_mean(spread * spread, axes=range(axis, x.rank)) + epsilon)
+    mean, variance = _moments(widen(x), range(axis, x.rank))
+    return y, cast(mean, to=FLOAT32), cast(rsqrt(variance + epsilon), to=FLOAT32)
 
 
 @define("RMSNormalization", "X, scale -> Y")
@@ -87,10 +89,65 @@ def instance_normalization(x: Value, gain: Value, bias: Value, *, epsilon: float
     return cast(_affine(_normalize_from(x, 2, epsilon), _per_channel(x, gain), _per_channel(x, bias)), to=x.dtype)
 
 
-@define("BatchNormalization", "X, scale, B, input_mean, input_var -> Y")
-def batch_normalization(
-    x: Value, gain: Value, bias: Value, mean: Value, variance: Value, *, epsilon: float = 1e-5, momentum: float = 0.9
+@define("GroupNormalization", "X, scale, bias -> Y")
+def group_normalization(
+    x: Value, gain: Value, bias: Value, *, num_groups: int, epsilon: float = 1e-5, stash_type: int = 1
 ) -> Value:
-    wide = widen(x)
-    gain, bias, mean, variance = (cast(_per_channel(x, part), to=wide.dtype) for part in (gain, bias, mean, variance))
-    return cast(_affine(wide - mean, gain / sqrt(variance + epsilon), bias), to=x.dtype)
+    require(x.rank > 1 and num_groups > 0 and not x.shape[1] % num_groups, f"{x} has no {num_groups} equal groups")
+    groups = with_shape(x, x.shape[0], num_groups, x.shape[1] // num_groups, *x.shape[2:])
+    y = with_shape(_normalize_from(groups, 2, epsilon), *x.shape)
+    return cast(_affine(y, _per_channel(x, gain), _per_channel(x, bias)), to=x.dtype)
+
+
+def _moments(x: Value, axes: Sequence[int]) -> tuple[Value, Value]:
+    """The mean and the variance. The second pass keeps a large mean from cancelling the spread."""
+    mean = reduce_mean(x, axes=axes)
+    return mean, reduce_mean((x - mean) * (x - mean), axes=axes)
+
+
+@define("BatchNormalization", "X, scale, B, input_mean, input_var -> Y, running_mean?, running_var?")
+def batch_normalization(
+    x: Value,
+    gain: Value,
+    bias: Value,
+    mean: Value,
+    variance: Value,
+    *,
+    epsilon: float = 1e-5,
+    momentum: float = 0.9,
+    training_mode: int = 0,
+) -> Value | tuple[Value, ...]:
+    wide, stored = widen(x), (mean, variance)
+    gain, bias, mean, variance = (cast(_per_channel(x, part), to=wide.dtype) for part in (gain, bias, *stored))
+    if training_mode:
+        mean, variance = _moments(wide, [0, *range(2, x.rank)])
+    y = cast(_affine(wide - mean, gain / sqrt(variance + epsilon), bias), to=x.dtype)
+    if not training_mode:
+        return y
+    running = (
+        cast(cast(old, to=wide.dtype) * momentum + with_shape(new, *old.shape) * (1 - momentum), to=old.dtype)
+        for old, new in zip(stored, (mean, variance), strict=True)
+    )
+    return y, *running
+
+
+@define("MeanVarianceNormalization", "X -> Y")
+def mean_variance_normalization(x: Value, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9) -> Value:
+    mean, variance = _moments(widen(x), axes)
+    return cast((widen(x) - mean) / (sqrt(variance) + epsilon), to=common_dtype(x, among=FLOATS))
+
+
+@define("LpNormalization", "input -> output")
+def lp_normalization(x: Value, *, axis: int = -1, p: int = 2) -> Value:
+    norm = lp_norm(x, p, lambda powers: reduce_sum(powers, axes=axis))
+    return cast(where(equal(norm, 0), 0, widen(x) / norm), to=x.dtype)
+
+
+@define("LRN", "X -> Y")
+def lrn(x: Value, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0) -> Value:
+    require(x.rank > 1 and size > 0, f"it takes a tensor with channels and a positive size, not {x} and {size}")
+    dtype, x = common_dtype(x, among=FLOATS), widen(x)
+    squares = with_shape(x * x, x.shape[0], 1, x.shape[1], dims.product(x.shape[2:]))
+    pads = ((size - 1) // 2, 0, size // 2, 0)
+    total = with_shape(sum_pool(squares, kernel_shape=(size, 1), strides=(1, 1), dilations=(1, 1), pads=pads), *x.shape)
+    return cast(x / pow_(total * (alpha / size) + bias, beta), to=dtype)

@@ -5,7 +5,9 @@ import math
 from collections.abc import Callable, Collection
 from typing import Any
 
-from opdock.definitions.checks import common_dtype, require
+import numpy as np
+
+from opdock.definitions.checks import common_dtype, one_of, require
 from opdock.definitions.primitives import (
     abs_,
     add,
@@ -19,11 +21,13 @@ from opdock.definitions.primitives import (
     maximum,
     minimum,
     remainder,
+    shift_left,
+    shift_right,
     sqrt,
     where,
 )
 from opdock.definitions.views import conform
-from opdock.ir.dtypes import BOOL, FLOATS, NUMBERS, UNSIGNED, DType, widened
+from opdock.ir.dtypes import BOOL, FLOATS, INTEGERS, NARROW_FLOATS, NUMBERS, UNSIGNED, DType, widened
 from opdock.ir.graph import Value, constant
 from opdock.ir.operator import Operator, define
 
@@ -95,7 +99,7 @@ def hard_swish(x: Value) -> Value:
 
 @formula("Gelu")
 def gelu(x: Value, *, approximate: str = "none") -> Value:
-    require(approximate in ("none", "tanh"), f"approximate must be 'none' or 'tanh', not {approximate!r}")
+    one_of("approximate", approximate, "none", "tanh")
     if approximate == "tanh":
         slope = -2 * math.sqrt(2 / math.pi)  # (1 + tanh(u)) / 2 is sigmoid(2u)
         return x / (1 + exp(x * (x * x * (0.044715 * slope) + slope)))
@@ -139,6 +143,11 @@ def ceil(x: Value) -> Value:
     return -floor(-x)
 
 
+@formula("Sign", "input -> output", among=NUMBERS)
+def sign(x: Value) -> Value:
+    return where(x > 0, 1, x if x.dtype in UNSIGNED else where(x < 0, -1, x))
+
+
 @define("Clip", "input, min?, max? -> output")
 def clip(x: Value, lowest: Value | None = None, highest: Value | None = None) -> Value:
     if lowest is not None:
@@ -151,6 +160,8 @@ def mod(a: Value, b: Value, *, fmod: int = 0) -> Value:
     rest = remainder(a, b)
     if fmod or a.dtype in UNSIGNED:
         return rest
+    if a.dtype in FLOATS:
+        rest = where(equal(rest, 0), where(b < 0, -abs_(rest), abs_(rest)), rest)
     return where(((rest < 0) & (b > 0)) | ((rest > 0) & (b < 0)), rest + b, rest)
 
 
@@ -160,9 +171,15 @@ def sum_(first: Value, *others: Value) -> Value:
     return cast(functools.reduce(add, map(widen, others), widen(first)), to=first.dtype)
 
 
+@define("Mean", "data_0* -> mean")
+def mean(*parts: Value) -> Value:
+    dtype = common_dtype(*parts, among=FLOATS)
+    return cast(sum_(*map(widen, parts)) / len(parts), to=dtype)
+
+
 @define("CastLike", "input, target_type -> output")
-def cast_like(x: Value, like: Value) -> Value:
-    return cast(x, to=like.dtype)
+def cast_like(x: Value, like: Value, *, saturate: int = 1, round_mode: str = "up") -> Value:
+    return cast(x, to=like.dtype, saturate=saturate, round_mode=round_mode)
 
 
 @define("Greater", "A, B -> C")
@@ -205,4 +222,24 @@ def xor(a: Value, b: Value) -> Value:
 
 @define("IsNaN", "X -> Y")
 def is_nan(x: Value) -> Value:
+    x = widen(x) if x.dtype in NARROW_FLOATS else x
     return not_(equal(x, x))
+
+
+@define("IsInf", "X -> Y")
+def is_inf(x: Value, *, detect_negative: int = 1, detect_positive: int = 1) -> Value:
+    common_dtype(x, among=FLOATS | NARROW_FLOATS)
+    if detect_negative and detect_positive:
+        return equal(abs_(widen(x)), math.inf)
+    return equal(widen(x), math.inf if detect_positive else -math.inf if detect_negative else math.nan)
+
+
+@define("BitwiseNot", "X -> Y")
+def bitwise_not(x: Value) -> Value:
+    return x ^ constant(~np.zeros((), common_dtype(x, among=INTEGERS)))
+
+
+@define("BitShift", "X, Y -> Z")
+def bit_shift(x: Value, count: Value, *, direction: str) -> Value:
+    one_of("direction", direction, "LEFT", "RIGHT")
+    return shift_left(x, count) if direction == "LEFT" else shift_right(x, count)

@@ -13,10 +13,24 @@ from typing import Any
 import numpy as np
 
 from opdock.definitions.checks import broadcast_shape, common_dtype, require
+from opdock.definitions.conversion import narrow_cast
 from opdock.definitions.views import broadcast_to, conform
 from opdock.ir import dims
 from opdock.ir.dims import Dim
-from opdock.ir.dtypes import BOOL, FLOAT32, FLOAT64, FLOATS, HALVES, INT64, INTEGERS, NUMBERS, STANDARD, Array, DType
+from opdock.ir.dtypes import (
+    BOOL,
+    FLOAT32,
+    FLOAT64,
+    FLOATS,
+    HALVES,
+    INT64,
+    INTEGERS,
+    NARROW,
+    NUMBERS,
+    STANDARD,
+    Array,
+    DType,
+)
 from opdock.ir.graph import Value
 from opdock.ir.operator import Operator, define, emit
 
@@ -180,10 +194,17 @@ where.computes_sizes(lambda condition, x, y: np.where(condition.astype(bool), x,
 
 
 @define("Cast", "input -> output")
-def cast(x: Value, *, to: DType) -> Value:
+def cast(x: Value, *, to: DType, saturate: int = 1, round_mode: str = "up") -> Value:
     """Floats truncate to integers and saturate, with NaN as 0. Integers wrap. Anything but zero is true."""
     to = np.dtype(to)
-    return x if x.dtype == to else emit([x], to, x.shape, to=to)
+    if x.dtype == to:
+        return x
+    if x.dtype in NARROW and to != FLOAT32:
+        x = cast(x, to=FLOAT32)
+    if x.dtype in NARROW or to in NARROW:
+        return narrow_cast(x, to=to, saturate=bool(saturate), round_mode=round_mode)
+    require({x.dtype, to} <= STANDARD, f"{x.dtype} cannot be cast to {to}")
+    return emit([x], to, x.shape, to=to)
 
 
 @cast.computes

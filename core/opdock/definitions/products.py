@@ -68,3 +68,13 @@ def _scaled(x: Value, factor: float) -> Value:
     if factor == 1:
         return x
     return x * factor if x.dtype in FLOATS else cast(cast(x, to=FLOAT64) * factor, to=x.dtype)
+
+
+@define("Det", "X -> Y")
+def det(x: Value) -> Value:
+    require(x.rank > 1 and assume_equal(*x.shape[-2:]), f"{x} is not a square matrix")
+    dtype = common_dtype(x, among=FLOATS)
+    return full(x.shape[:-2], 1, dtype) if 0 in x.shape else emit([x], dtype, x.shape[:-2])
+
+
+det.computes(in_float32(np.linalg.det))

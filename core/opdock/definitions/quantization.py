@@ -5,18 +5,33 @@ from typing import Any
 
 import numpy as np
 
-from opdock.definitions.checks import checked_axis, common_dtype, require
+from opdock.definitions.checks import checked_axis, common_dtype, replaced, require
 from opdock.definitions.convolution import checked_convolution, convolve_by_product, with_bias
 from opdock.definitions.creation import full, iota
 from opdock.definitions.movement import gather
-from opdock.definitions.pointwise import clip
+from opdock.definitions.pointwise import clip, widen
 from opdock.definitions.primitives import cast, emit_pointwise, equal, maximum, minimum, round_, where
 from opdock.definitions.products import as_matrices
 from opdock.definitions.reductions import reduce_max, reduce_min
 from opdock.definitions.views import along_axis, conform, with_shape
 from opdock.definitions.windows import Window
+from opdock.ir import dims
 from opdock.ir.dims import Dim
-from opdock.ir.dtypes import FLOAT32, FLOAT64, FLOATS, INT8, INT32, INTEGERS, UINT8, Array, DType, extremes, widened
+from opdock.ir.dtypes import (
+    FLOAT32,
+    FLOAT64,
+    FLOATS,
+    INT8,
+    INT32,
+    INTEGERS,
+    NARROW_FLOATS,
+    NARROW_INTEGERS,
+    UINT8,
+    Array,
+    DType,
+    extremes,
+    widened,
+)
 from opdock.ir.graph import Value, constant
 from opdock.ir.operator import define, emit
 
@@ -29,6 +44,8 @@ def _spread(parameter: Value, x: Value, axis: int, block_size: int = 0) -> Value
         return with_shape(parameter)
     if block_size:
         axis = checked_axis(axis, x.rank)
+        blocks = dims.ceil_divide(x.shape[axis], block_size)
+        parameter = conform(parameter, replaced(x.shape, axis, blocks), broadcasting=True)
         parameter = gather(parameter, iota(length=x.shape[axis]) / block_size, axis=axis)
     elif parameter.rank == 1:
         parameter = along_axis(parameter, checked_axis(axis, x.rank), x.rank)
@@ -45,17 +62,27 @@ def quantize_linear(
     block_size: int = 0,
     output_dtype: DType | None = None,
     saturate: int = 1,
+    precision: DType | None = None,
 ) -> Value:
-    """A node has all three inputs, and they broadcast."""
+    """A node has all three inputs, and they broadcast. It divides in the scale's type, and gives integers."""
+    require(zero is None or output_dtype in (None, zero.dtype), "output_dtype contradicts the zero point's type")
+    scale = cast(scale, to=(scale.dtype if scale.dtype in FLOATS else FLOAT32) if precision is None else precision)
     zero = constant(0, UINT8 if output_dtype is None else output_dtype) if zero is None else zero
     parameters = [_spread(parameter, x, axis, block_size) for parameter in (scale, zero)]
-    return emit_pointwise([x, *parameters], common_dtype(zero, among=INTEGERS), axis=-1)
+    if zero.dtype in NARROW_FLOATS:
+        steps, offset = _steps(x, parameters[0]), cast(parameters[1], to=widened(scale.dtype))
+        return cast(where(equal(offset, 0), steps, steps + offset), to=zero.dtype, saturate=saturate)  # keeps -0
+    return emit_pointwise([x, *parameters], common_dtype(zero, among=INTEGERS | NARROW_INTEGERS), axis=-1)
+
+
+def _steps(x: Value, scale: Value) -> Value:
+    return widen(cast(x, to=scale.dtype) / scale)
 
 
 @quantize_linear.decomposes
 def _(x: Value, scale: Value, zero: Value, *, axis: int) -> Value:
-    steps = round_(cast(cast(x, to=scale.dtype) / scale, to=widened(scale.dtype)))
-    return cast(steps + cast(zero, to=steps.dtype), to=zero.dtype)
+    steps = round_(_steps(x, scale)) + cast(zero, to=widened(scale.dtype))
+    return cast(clip(steps, *extremes(zero.dtype)) if zero.dtype in NARROW_INTEGERS else steps, to=zero.dtype)
 
 
 @define("DequantizeLinear", "x, x_scale, x_zero_point? -> y", folds=False)
@@ -71,7 +98,9 @@ def dequantize_linear(
     """A node has all three inputs, and they broadcast."""
     zero = constant(0, x.dtype) if zero is None else zero
     common_dtype(x, zero)
-    scale = scale if output_dtype is None else cast(scale, to=output_dtype)
+    scale = cast(
+        scale, to=(scale.dtype if scale.dtype in FLOATS else FLOAT32) if output_dtype is None else output_dtype
+    )
     parameters = [_spread(parameter, x, axis, block_size) for parameter in (scale, zero)]
     return emit_pointwise([x, *parameters], common_dtype(scale, among=FLOATS), axis=-1)
 
@@ -171,8 +200,16 @@ def qlinear_conv(
     y_scale: Value,
     y_zero: Value,
     bias: Value | None = None,
-    **geometry: Any,
+    *,
+    group: int = 1,
+    kernel_shape: Sequence[int] | None = None,
+    strides: Sequence[int] | None = None,
+    dilations: Sequence[int] | None = None,
+    pads: Sequence[Dim] | None = None,
+    auto_pad: str = "NOTSET",
 ) -> Value:
+    window = Window.over(x, w.shape[2:], strides, dilations, pads, auto_pad)
+    geometry = vars(window) | {"group": group, "kernel_shape": kernel_shape}
     total = with_bias(conv_integer(x, w, x_zero, w_zero, **geometry), bias)
     return _requantize(
         total, with_shape(x_scale) * _spread(w_scale, total, 1) / with_shape(y_scale), with_shape(y_zero)

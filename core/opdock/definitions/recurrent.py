@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from opdock.definitions.checks import common_dtype, one_of, require
+from opdock.definitions.checks import common_dtype, evaluated, one_of, require
 from opdock.definitions.creation import full, iota
 from opdock.definitions.movement import concat, gather, gather_points, reverse_sequence, stack
 from opdock.definitions.pointwise import clip as clipped
@@ -14,8 +14,8 @@ from opdock.definitions.primitives import abs_, cast, tanh, where
 from opdock.definitions.views import conform, flip, move_axis, narrow, select, split, transpose, with_shape
 from opdock.ir import dims
 from opdock.ir.dtypes import FLOATS, INT64, Array
-from opdock.ir.graph import Value, constant
-from opdock.ir.operator import Builder, define, emit_several
+from opdock.ir.graph import Value
+from opdock.ir.operator import define, emit_several
 
 # An activation is its name in lower case, then its parameters.
 Activation: TypeAlias = tuple[Any, ...]
@@ -90,10 +90,7 @@ def _step(products: Value, r: Value, state: list[Value], extra: Value | None, **
     return [gate(f, leaving + peepholes[1] * memory if peepholes else leaving) * others[1](memory), memory]
 
 
-@recurrence.decomposes
-def _(products: Value, r: Value, initial: Value, extra: Value | None = None, **attributes: Any) -> Value | None:
-    if not dims.assume_at_most(products.shape[0], MOST_UNROLLED_STEPS):
-        return None
+def _unrolled(products: Value, r: Value, initial: Value, extra: Value | None = None, **attributes: Any) -> Value:
     state, states = [select(initial, 0, kind) for kind in range(initial.shape[0])], []
     for step in range(products.shape[0]):
         state = _step(select(products, 0, step), r, state, extra, **attributes)
@@ -101,14 +98,18 @@ def _(products: Value, r: Value, initial: Value, extra: Value | None = None, **a
     return with_shape(concat(*states, axis=0), products.shape[0], *initial.shape)
 
 
+@recurrence.decomposes
+def _(products: Value, *others: Value, **attributes: Any) -> Value | None:
+    bearable = dims.assume_at_most(products.shape[0], MOST_UNROLLED_STEPS)
+    return _unrolled(products, *others, **attributes) if bearable else None
+
+
 @recurrence.computes
-def _(products: Array, r: Array, initial: Array, extra: Array | None = None, **attributes: Any) -> Array:
-    state, states = list(map(constant, initial)), []
-    for given in products:
-        with Builder(folds_everything=True).building():
-            state = _step(constant(given), constant(r), state, None if extra is None else constant(extra), **attributes)
-        states.append([value.constant for value in state])
-    return np.array(states)
+def _(products: Array, r: Array, initial: Array, *extra: Array, **attributes: Any) -> Array:
+    states = [initial[None]]
+    for step in products:
+        states += evaluated(_unrolled, step[None], r, states[-1][0], *extra, **attributes)
+    return np.concatenate(states[1:])
 
 
 def _activations(

@@ -30,14 +30,27 @@ FLOATS = HALVES | {FLOAT32, FLOAT64}
 NUMBERS = INTEGERS | FLOATS
 STANDARD = NUMBERS | {BOOL}
 
+# Types that only store: they are cast before any arithmetic. In memory, each element takes a byte.
+NARROW_INTEGERS = frozenset(map(np.dtype, ("int2", "uint2", "int4", "uint4")))
+BYTE_FLOATS = frozenset(map(np.dtype, ("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz")))
+EXPONENT: DType = np.dtype(ml_dtypes.float8_e8m0fnu)
+NARROW_FLOATS = BYTE_FLOATS | {EXPONENT, *map(np.dtype, ("float4_e2m1fn", "float6_e2m3fn", "float6_e3m2fn"))}
+NARROW = NARROW_INTEGERS | NARROW_FLOATS
+
 
 def widened(dtype: DType) -> DType:
     """The type in which arithmetic on `dtype` is carried out."""
-    return FLOAT32 if dtype in HALVES else dtype
+    return FLOAT32 if dtype in HALVES or dtype in NARROW_FLOATS else dtype
 
 
 def extremes(dtype: DType) -> tuple[Any, Any]:
     """The lowest and the highest value, infinities included."""
-    if dtype in INTEGERS:
-        return np.iinfo(dtype).min, np.iinfo(dtype).max
+    if dtype in INTEGERS or dtype in NARROW_INTEGERS:
+        return ml_dtypes.iinfo(dtype).min, ml_dtypes.iinfo(dtype).max
     return (False, True) if dtype == BOOL else (-np.inf, np.inf)
+
+
+def bit_width(dtype: DType) -> int:
+    if dtype in NARROW:
+        return int((ml_dtypes.iinfo(dtype) if dtype in NARROW_INTEGERS else ml_dtypes.finfo(dtype)).bits)
+    return 8 * dtype.itemsize
