@@ -39,16 +39,8 @@ class KernelTable:
     def pin(self, node: Node) -> str | None:
         return next((self.pins[label] for label in node.sources if label in self.pins), None)
 
-    def select(self, node: Node) -> Kernel | str:
-        """The first kernel that takes the node, or else the last refusal."""
-        refusal: str | None = f"it has no kernel for {node.op}"
-        kernels = self.by_op.get(node.op, []) + (self.by_op.get(POINTWISE, []) if node.op in PRIMITIVES else [])
-        if self.pins and (pin := self.pin(node)):
-            kernels.sort(key=lambda kernel: kernel.name != pin)
-        for kernel in kernels:
-            if (refusal := kernel.refusal(node)) is None:
-                return kernel
-        return str(refusal)
+    def offered(self, node: Node) -> list[Kernel]:
+        return self.by_op.get(node.op, []) + (self.by_op.get(POINTWISE, []) if node.op in PRIMITIVES else [])
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,6 +53,20 @@ class Options:
     prepared: dict[Hashable, Any] = field(default_factory=dict)
     # What the backend compiled, under keys of its own, kept in `.opdock` files. Never host machine code or a pickle.
     saved: dict[str, bytes] = field(default_factory=dict)
+
+    def select(self, node: Node) -> Kernel | str:
+        """Of the kernels that take the node: the pinned one, the first that suits it, or the first. Else a refusal."""
+        refusal, pin, takers = f"it has no kernel for {node.op}", self.kernels.pin(node), []
+        for kernel in self.kernels.offered(node):
+            if kernel.lossy and self.precision == "exact":
+                continue
+            if (reason := kernel.refusal(node)) is not None:
+                refusal = reason
+            elif kernel.name == pin or (pin is None and kernel.suits(node)):
+                return kernel
+            else:
+                takers.append(kernel)
+        return min(takers, key=lambda kernel: not kernel.suits(node)) if takers else refusal
 
     def prepare(self, key: Hashable, make: Callable[[], Prepared]) -> Prepared:
         """Packs or uploads a constant once for all of a model's plans. Build `key` from `Value.key`."""
@@ -102,7 +108,7 @@ class Backend:
 
     def refusal(self, node: Node, options: Options) -> str | None:
         """Why it cannot run this node, in words, or None if it can. The core decomposes what is refused."""
-        selected = None if node.op in VIEWS else options.kernels.select(node)
+        selected = None if node.op in VIEWS else options.select(node)
         return selected if isinstance(selected, str) else None
 
     def compile(self, graph: Graph, options: Options) -> Program:
@@ -113,7 +119,7 @@ class Backend:
         """The region as fused steps with strides, by the core's passes and this backend's kernels."""
 
         def kernel_for(node: Node) -> Kernel | None:
-            selected = None if node.op in VIEWS else options.kernels.select(node)
+            selected = None if node.op in VIEWS else options.select(node)
             return definition_kernel(node.op) if isinstance(selected, str) else selected
 
         return schedule(graph, {node: kernel_for(node) for node in graph.nodes}, copier)

@@ -74,6 +74,8 @@ class StepTrace:
     seconds: float
     outputs: tuple[Array, ...] = ()
     counters: Mapping[str, float] = field(default_factory=dict)
+    # What each of the device's units did: (unit, action, start, seconds), timed as `start` is.
+    spans: Sequence[tuple[str, str, float, float]] = ()
 
 
 class Launch(ABC):
@@ -96,6 +98,10 @@ class Launch(ABC):
     @abstractmethod
     def trace(self, buffers: Sequence[Buffer], workspace: Buffer, *, capture: bool = False) -> list[StepTrace]:
         """Runs too, and reports on each of the program's steps: with `capture`, copies of its outputs as well."""
+
+    def listing(self) -> str:
+        """The device's instructions as text, if it has any to show."""
+        return ""
 
 
 class Program(ABC):

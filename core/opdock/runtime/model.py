@@ -7,12 +7,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from opdock.errors import InputError
 from opdock.ir.source import SourceGraph
-from opdock.ir.spec import TensorSpec, format_shape
 from opdock.plugin.backend import Precision
+from opdock.runtime.feeds import converted
 from opdock.runtime.runner import Runner
 from opdock.runtime.target import Target, choose_targets
 
@@ -39,7 +37,7 @@ class Model:
     def prepare(self, feeds: Mapping[str, Any]) -> tuple[Runner, list[Any]]:
         """The runner for these feeds, and the feeds checked and in its order."""
         runner = self._runner_for(feeds)
-        return runner, [_checked(spec, feeds[spec.name]) for spec in runner.source.inputs]
+        return runner, [converted(spec, feeds[spec.name]) for spec in runner.source.inputs]
 
     def _runner_for(self, feeds: Mapping[str, Any]) -> Runner:
         """Feeding an initializer makes it an input, which takes a plan of its own."""
@@ -64,22 +62,6 @@ class Model:
             for section in plan.pipeline.sections
             for step in section.program.steps
         )
-
-
-def _checked(spec: TensorSpec, given: Any) -> Any:
-    if spec.dtype == object:
-        return given
-    array = np.asarray(given)
-    if array.dtype != spec.dtype:
-        raise InputError(f"the input {spec.name!r} must be {spec.dtype}, not {array.dtype}")
-    if spec.shape is not None and (
-        len(spec.shape) != array.ndim
-        or any(isinstance(size, int) and size != real for size, real in zip(spec.shape, array.shape, strict=True))
-    ):
-        raise InputError(
-            f"the input {spec.name!r} must have the shape {format_shape(spec.shape)}, not {list(array.shape)}"
-        )
-    return array
 
 
 def load(

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 
@@ -108,7 +109,12 @@ def borrow(spares: list[Buffer], backend: Backend, nbytes: int) -> Buffer:
     return workspace if workspace.nbytes >= nbytes else backend.allocate(max(nbytes, workspace.nbytes * 5 // 4))
 
 
-def _memory_of(backend: Backend) -> Backend | None:
+@cache
+def no_workspace(backend: Backend) -> Buffer:
+    return backend.allocate(0)
+
+
+def memory_of(backend: Backend) -> Backend | None:
     return None if backend.host_memory else backend
 
 
@@ -142,7 +148,7 @@ class BoundPipeline:
         return int(np.prod(spec.shape, dtype=np.int64)) * spec.dtype.itemsize
 
     def _fetch(self, held: dict[tuple[int, Backend | None], Buffer], index: int, backend: Backend) -> Buffer:
-        key = index, _memory_of(backend)
+        key = index, memory_of(backend)
         if key not in held:
             source = next(buffer for (other, _), buffer in held.items() if other == index)
             held[key] = backend.allocate(source.nbytes)
@@ -156,6 +162,7 @@ class BoundPipeline:
         traces: list[list[StepTrace]] | None = None,
         *,
         capture: bool = False,
+        workspaces: Mapping[Backend, Buffer] | None = None,
     ) -> None:
         """`buffers` has the inputs and then the outputs, each in its memory. `traces` gains a list for each section."""
         pipeline, count = self.pipeline, self.pipeline.input_count
@@ -164,10 +171,11 @@ class BoundPipeline:
         wanted = list(zip(pipeline.outputs, memories[count:], buffers[count:], strict=True))
         destinations = {(index, memory): buffer for index, memory, buffer in wanted}
         for section, launch in zip(pipeline.sections, self.launches, strict=True):
-            backend, spares = section.backend, spare_workspaces(section.backend)
+            backend = section.backend
+            spares = [workspaces[backend]] if workspaces and backend in workspaces else spare_workspaces(backend)
             arguments = [self._fetch(held, index, backend) for index in section.inputs]
             for index in section.outputs:
-                key = index, _memory_of(backend)
+                key = index, memory_of(backend)
                 held[key] = destinations[key] if key in destinations else backend.allocate(self._nbytes(index))
                 arguments.append(held[key])
             workspace = borrow(spares, backend, launch.workspace_size)
@@ -184,11 +192,12 @@ class BoundPipeline:
 class DirectLaunch:
     """The only launch of a pipeline, on buffers that are already in its backend's memory."""
 
-    __slots__ = ("backend", "extras", "launch", "order", "spares")
+    __slots__ = ("backend", "extras", "launch", "order", "spares", "unused")
 
     def __init__(self, backend: Backend, launch: Launch, order: list[int] | None, extras: list[Buffer]) -> None:
         self.backend, self.launch, self.order, self.extras = backend, launch, order, extras
         self.spares = spare_workspaces(backend)
+        self.unused = None if launch.workspace_size else no_workspace(backend)
 
     def arguments(self, buffers: list[Buffer]) -> list[Buffer]:
         """From the pipeline's inputs and outputs to the launch's."""
@@ -198,6 +207,11 @@ class DirectLaunch:
         return [given[position] for position in self.order]
 
     def run(self, buffers: list[Buffer]) -> None:
+        if self.order is not None:
+            buffers = self.arguments(buffers)
+        if self.unused is not None:
+            self.launch.run(buffers, self.unused)
+            return
         workspace = borrow(self.spares, self.backend, self.launch.workspace_size)
-        self.launch.run(buffers if self.order is None else self.arguments(buffers), workspace)
+        self.launch.run(buffers, workspace)
         self.spares.append(workspace)

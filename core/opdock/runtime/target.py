@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
-from typing import get_args
+from typing import Any, TypeAlias, get_args
 
 from opdock.errors import Error, InputError
 from opdock.graph.decompose import takes
 from opdock.ir.graph import Node
 from opdock.plugin.backend import Backend, Options, Precision
 from opdock.plugin.discovery import registry
+
+BackendChoice: TypeAlias = str | Backend | Sequence[str] | Sequence[Backend] | None
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,20 +30,25 @@ class Target:
         return self.backend.refusal(node, self.options)
 
 
-def _listed(names: str | Sequence[str]) -> list[str]:
-    return [name.strip() for name in (names.split(",") if isinstance(names, str) else names) if name.strip()]
+def _listed(given: Any) -> list[str]:
+    names = given.split(",") if isinstance(given, str) else given
+    if not isinstance(names, Collection) or not all(isinstance(name, str) for name in names):
+        raise InputError(f"backends and overrides go by a name or a list of names, not {given!r}")
+    return [name.strip() for name in names if name.strip()]
 
 
-def open_backends(backend: str | Backend | Sequence[str] | None) -> list[Backend]:
+def open_backends(backend: BackendChoice) -> list[Backend]:
     """From a name, `name:device` or a preference list. The default is `OPDOCK_BACKEND`, else cpu."""
     if isinstance(backend, Backend):
         return [backend]
+    if isinstance(backend, list | tuple) and backend and all(isinstance(item, Backend) for item in backend):
+        return list(backend)
     addresses = _listed(os.environ.get("OPDOCK_BACKEND", "") if backend is None else backend) or ["cpu"]
     return [registry().open(address) for address in dict.fromkeys(addresses)]
 
 
 def choose_targets(
-    backend: str | Backend | Sequence[str] | None = None,
+    backend: BackendChoice = None,
     precision: Precision = "exact",
     threads: int | None = None,
     overrides: str | Sequence[str] | None = None,
