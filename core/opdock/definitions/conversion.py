@@ -4,22 +4,34 @@ import ml_dtypes
 import numpy as np
 
 from opdock.definitions.checks import one_of, require
-from opdock.ir.dtypes import BYTE_FLOATS, EXPONENT, FLOAT64, INT64, NARROW_INTEGERS, Array, DType, bit_width
+from opdock.ir.dtypes import (
+    BYTE_FLOATS,
+    EXPONENT,
+    FLOAT32,
+    FLOAT64,
+    HALVES,
+    INT8,
+    NARROW,
+    NARROW_INTEGERS,
+    Array,
+    DType,
+    bit_width,
+)
 from opdock.ir.graph import Value
 from opdock.ir.operator import define, emit
 
 
 @define("NarrowCast", "input -> output")
 def narrow_cast(x: Value, *, to: DType, saturate: bool, round_mode: str) -> Value:
-    """ONNX's Cast where either type is narrow. Narrow integers wrap around, as others do."""
+    """ONNX's Cast where either type is narrow."""
     one_of("round_mode", round_mode, "up", "down", "nearest")
     return emit([x], to, x.shape, to=to, saturate=saturate, round_mode=round_mode)
 
 
 @narrow_cast.computes
 def _(x: Array, *, to: DType, saturate: bool, round_mode: str) -> Array:
-    if to in NARROW_INTEGERS:
-        return x.astype(INT64).astype(to)
+    if x.dtype in NARROW or x.dtype in HALVES:  # ml_dtypes has no casts between many of its own types
+        x = x.astype(INT8 if x.dtype in NARROW_INTEGERS else FLOAT32)
     if to == EXPONENT:
         return _exponents(np.abs(x.astype(FLOAT64)), saturate, round_mode)
     if saturate and to in BYTE_FLOATS:

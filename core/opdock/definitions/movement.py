@@ -54,7 +54,12 @@ def pad(
     after: list[Dim] = [0] * x.rank
     for axis, low, high in zip(axes, pads[: len(axes)], pads[len(axes) :], strict=True):
         before[axis], after[axis] = (amount if assume_at_most(0, amount) else 0 for amount in (low, high))
-        x = narrow(x, axis, before[axis] - low, x.shape[axis] + (low - before[axis]) + (high - after[axis]))
+        left = x.shape[axis] + (low - before[axis]) + (high - after[axis])
+        if mode == "constant" and not assume_at_most(0, left):  # one end cuts into what the other adds
+            before[axis], after[axis] = x.shape[axis] + low + high, 0
+            x = narrow(x, axis, 0, 0)
+        else:
+            x = narrow(x, axis, before[axis] - low, left)
         if mode != "constant" and (before[axis], after[axis]) != (0, 0):
             x = gather(x, _mirrored_indices(x.shape[axis], before[axis], after[axis], mode), axis=axis)
     if mode != "constant" or all(amount == 0 for amount in before + after):

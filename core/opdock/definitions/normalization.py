@@ -1,11 +1,11 @@
-"""Softmax and normalisation. Backends see Softmax and Normalize, both along the last axis."""
+"""Softmax and normalisation. Backends see Softmax, LogSoftmax and Normalize, all along the last axis."""
 
 from collections.abc import Sequence
 
 from opdock.definitions.checks import checked_axis, common_dtype, require
-from opdock.definitions.pointwise import rsqrt, widen
+from opdock.definitions.pointwise import log1p, rsqrt, widen
 from opdock.definitions.pooling import lp_norm, sum_pool
-from opdock.definitions.primitives import cast, equal, exp, log, pow_, sqrt, where
+from opdock.definitions.primitives import cast, equal, exp, pow_, sqrt, where
 from opdock.definitions.reductions import reduce_max, reduce_mean, reduce_sum
 from opdock.definitions.views import along_axis, conform, move_axis, with_shape
 from opdock.ir import dims
@@ -28,8 +28,17 @@ def _(x: Value) -> Value:
 
 @define("LogSoftmax", "input -> output")
 def log_softmax(x: Value, *, axis: int = -1) -> Value:
-    shifted = widen(x) - reduce_max(widen(x), axes=axis)
-    return cast(shifted - log(reduce_sum(exp(shifted), axes=axis)), to=x.dtype)
+    rows = move_axis(x, checked_axis(axis, x.rank), -1)
+    return move_axis(emit([rows], common_dtype(x, among=FLOATS), rows.shape), -1, axis)
+
+
+@log_softmax.decomposes
+def _(x: Value) -> Value:
+    """The largest element's own 1 stays out of the sum, where it would swallow the rest of a confident row."""
+    shifted = widen(x) - reduce_max(widen(x), axes=-1)
+    largest = equal(shifted, 0)
+    ties = reduce_sum(cast(largest, to=shifted.dtype), axes=-1) - 1
+    return cast(shifted - log1p(reduce_sum(where(largest, 0, exp(shifted)), axes=-1) + ties), to=x.dtype)
 
 
 @define("Normalize", "X -> Y")

@@ -105,7 +105,10 @@ def average_pool(
     total = sum_pool(widen(x), **vars(window))
     counted, uncounted = full((1, 1, *x.shape[2:]), 1, total.dtype), window.pads
     if count_include_pad:
-        included = replace(window, pads=tuple(map(dims.minimum, stated.pads, window.pads)))
+        # What `ceil_mode` adds does not count in PyTorch, whose models must run. It has no dilated windows, and for
+        # those ONNX's own test says that it does count.
+        undilated = max(window.dilations) == 1
+        included = replace(window, pads=tuple(map(dims.minimum, stated.pads, window.pads))) if undilated else window
         counted = included.padded(counted, 1)
         uncounted = tuple(whole - part for whole, part in zip(window.pads, included.pads, strict=True))
     if all(amount == 0 for amount in uncounted):

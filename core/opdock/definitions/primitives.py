@@ -199,8 +199,6 @@ def cast(x: Value, *, to: DType, saturate: int = 1, round_mode: str = "up") -> V
     to = np.dtype(to)
     if x.dtype == to:
         return x
-    if x.dtype in NARROW and to != FLOAT32:
-        x = cast(x, to=FLOAT32)
     if x.dtype in NARROW or to in NARROW:
         return narrow_cast(x, to=to, saturate=bool(saturate), round_mode=round_mode)
     require({x.dtype, to} <= STANDARD, f"{x.dtype} cannot be cast to {to}")

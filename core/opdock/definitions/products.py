@@ -7,7 +7,7 @@ import numpy as np
 from opdock.definitions.checks import broadcast_shape, common_dtype, require
 from opdock.definitions.creation import full
 from opdock.definitions.primitives import cast, in_float32
-from opdock.definitions.views import conform, transpose, with_shape
+from opdock.definitions.views import conform, move_axis, transpose, with_shape
 from opdock.ir.dims import Shape, assume_equal
 from opdock.ir.dtypes import FLOAT64, FLOATS, HALVES, NUMBERS, Array, widened
 from opdock.ir.graph import Value
@@ -59,8 +59,8 @@ def gemm(
     transA: int = 0,  # noqa: N803 - ONNX's name
     transB: int = 0,  # noqa: N803
 ) -> Value:
-    require(a.rank == b.rank == 2, f"Gemm takes matrices, not {a} and {b}")
-    y = _scaled((transpose(a) if transA else a) @ (transpose(b) if transB else b), alpha)
+    require(b.rank == 2, f"B must be a matrix, not {b}")
+    y = _scaled((move_axis(a, -1, -2) if transA and a.rank > 1 else a) @ (transpose(b) if transB else b), alpha)
     return y if c is None or beta == 0 else y + _scaled(conform(c, y.shape, broadcasting=True), beta)
 
 

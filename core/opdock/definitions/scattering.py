@@ -1,6 +1,7 @@
 """Operators that write at given indices. Backends see ScatterRows."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -15,13 +16,13 @@ from opdock.definitions.movement import (
     index_columns,
 )
 from opdock.definitions.pointwise import mod
-from opdock.definitions.primitives import add, cast, equal, maximum, minimum, mul, where
+from opdock.definitions.primitives import add, cast, div, equal, maximum, minimum, mul, remainder, where
 from opdock.definitions.reductions import reduce_max, reduce_min, reduce_prod, reduce_sum
 from opdock.definitions.views import along_axis, conform, move_axis, narrow, with_shape
 from opdock.definitions.windows import Window
 from opdock.ir import dims
 from opdock.ir.dims import Dim, Shape
-from opdock.ir.dtypes import BOOL, INT64, STANDARD, Array, extremes
+from opdock.ir.dtypes import BOOL, FLOATS, INT64, NUMBERS, STANDARD, UINT64, Array, extremes, widened
 from opdock.ir.graph import Value
 from opdock.ir.operator import define, emit
 
@@ -80,7 +81,23 @@ def scatter_points(x: Value, indices: Sequence[Value], updates: Value, reduction
     flat, row = flat_index(x.shape, indices), x.shape[len(indices) :]
     updates = with_shape(conform(updates, (*flat.shape, *row)), flat.size, dims.product(row))
     rows = with_shape(x, dims.product(x.shape[: len(indices)]), dims.product(row))
-    return with_shape(scatter_rows(rows, with_shape(flat, flat.size), updates, reduction=reduction), *x.shape)
+    scatter = _scatter_mean if reduction == "mean" else functools.partial(scatter_rows, reduction=reduction)
+    return with_shape(scatter(rows, with_shape(flat, flat.size), updates), *x.shape)
+
+
+def _scatter_mean(x: Value, indices: Value, updates: Value) -> Value:
+    """Each term is divided before the terms are added, so that no sum overflows. Integers round down."""
+    dtype, ones = common_dtype(x, updates, among=NUMBERS), full((indices.size, 1), 1, INT64)
+    wide = widened(dtype) if dtype in FLOATS or dtype == UINT64 else INT64
+    counts = cast(scatter_rows(full((x.shape[0], 1), 1, INT64), indices, ones, reduction="add"), to=wide)
+    terms = [(cast(x, to=wide), counts), (cast(updates, to=wide), gather(counts, indices))]
+
+    def total(share: Callable[[Value, Value], Value]) -> Value:
+        return scatter_rows(share(*terms[0]), indices, share(*terms[1]), reduction="add")
+
+    if dtype in FLOATS:
+        return cast(total(div), to=dtype)
+    return cast(total(lambda term, n: term / n - cast(remainder(term, n) < 0, to=wide)) + total(mod) / counts, to=dtype)
 
 
 @define("ScatterElements", "data, indices, updates -> output")
