@@ -6,7 +6,8 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperGroup
 
-from opdock.cli import backends, explain, run
+from opdock.cli import backends, bench, conformance, diff, explain, new_backend, profile, run, tune
+from opdock.cli.compile import compile_model
 from opdock.cli.output import EXIT_ERROR, note
 from opdock.errors import Error
 
@@ -52,6 +53,13 @@ def _options(
 app.command("backends")(backends.backends)
 app.command("run")(run.run)
 app.command("explain")(explain.explain)
+app.command("diff")(diff.diff)
+app.command("profile")(profile.profile)
+app.command("bench")(bench.bench)
+app.command("tune")(tune.tune)
+app.command("compile")(compile_model)
+app.command("conformance")(conformance.conformance)
+app.command("new-backend")(new_backend.new_backend)
 
 
 def main() -> None:

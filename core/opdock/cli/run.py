@@ -7,8 +7,8 @@ from typing import Annotated, Any
 import numpy as np
 import typer
 
-from opdock.cli import options
 from opdock.cli.output import print_json, print_table, progress, say
+from opdock.cli.request import Request, model_command
 from opdock.ir.spec import TensorSpec
 from opdock.runtime.text import format_seconds
 from opdock.tools.tensor_files import writer_for
@@ -16,36 +16,29 @@ from opdock.tools.tensor_files import writer_for
 _SHOWN_VALUES = 6
 
 
+@model_command
 def run(
-    name: options.ModelName,
+    request: Request,
     output: Annotated[
         Path | None,
         typer.Option("--output", "-o", help="Write the outputs to an `.npz`, `.safetensors` or `.json` file."),
     ] = None,
-    backend: options.BackendList = None,
-    precision: options.PrecisionMode = None,
-    threads: options.Threads = None,
-    overrides: options.Overrides = None,
-    inputs: options.InputFiles = None,
-    shapes: options.Shapes = None,
-    seed: options.Seed = 0,
-    as_json: options.AsJson = False,
 ) -> None:
     """Run a model once, and show or write its outputs.
 
     Example: `opdock run model.onnx --inputs in.npz --output out.npz`
     """
-    options.check_destinations([output], name, inputs)
+    request.check_destinations(output)
     write = writer_for(output) if output else None
-    model = options.open_model(name, backend, precision, threads, overrides)
-    feeds = options.choose_feeds(model, inputs, shapes, seed)
+    model = request.load()
+    feeds = request.feeds(model)
     with progress("running"):
         start = time.perf_counter()
         results = model.run(feeds)
         seconds = time.perf_counter() - start
     if write:
         write(results)
-    if as_json:
+    if request.as_json:
         outputs = {key: _described(result, with_values=output is None) for key, result in results.items()}
         print_json({"outputs": outputs, "seconds": seconds, "file": output})
         return

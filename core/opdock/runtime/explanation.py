@@ -9,9 +9,9 @@ from typing import Any, TypeVar
 
 from opdock.ir import dims
 from opdock.ir.dims import Dim, Sizes
-from opdock.ir.source import SourceNode
 from opdock.ir.spec import TensorSpec
-from opdock.plugin.program import StepInfo
+from opdock.plugin.program import Launch, StepInfo
+from opdock.runtime.host_nodes import HostNode
 from opdock.runtime.pipeline import BoundPipeline, Pipeline, Refusal
 from opdock.runtime.runner import Plan, Runner
 from opdock.runtime.text import columns, counted, format_bytes, format_count, printable, some
@@ -48,10 +48,11 @@ class PlannedStep:
         return cls(str(backend), *names, tuple(map(str, outputs)), *costs)
 
     @classmethod
-    def on_host(cls, node: SourceNode) -> PlannedStep:
-        if node.op == "onnx.reference":
-            return cls(HOST, node.attributes["op"], "onnx.reference", "onnx", (node.label,))
-        return cls(HOST, node.op, "NumPy definition", "opdock", (node.label,))
+    def on_host(cls, host: HostNode) -> PlannedStep:
+        node = host.node
+        if host.kernel == "onnx.reference":
+            return cls(HOST, node.attributes["op"], host.kernel, "onnx", (node.label,))
+        return cls(HOST, node.op, host.kernel, "opdock", (node.label,))
 
     @property
     def title(self) -> str:
@@ -89,6 +90,7 @@ class Explanation:
     workspace_bytes: dict[str, int] = field(default_factory=dict)
     refusals: list[Refusal] = field(default_factory=list)
     unplanned_nodes: int = 0  # their shapes wait for real inputs
+    launches: list[Launch] = field(default_factory=list, repr=False)
 
     @classmethod
     def of(cls, runner: Runner, inputs: Sequence[Any] | None = None) -> Explanation:
@@ -132,10 +134,11 @@ class Explanation:
         pipeline, sizes = plan.pipeline, bound.sizes if bound else None
         for section in pipeline.sections:
             self.steps += (PlannedStep.of(section.backend, info, sizes) for info in section.program.steps)
-        self.steps += (PlannedStep.on_host(host.node) for host in plan.on_host)
+        self.steps += map(PlannedStep.on_host, plan.on_host)
         self.copies += _copies(pipeline, sizes)
         self.refusals += pipeline.refusals
         if bound:
+            self.launches += bound.launches
             self.sizes = self.sizes or dict(bound.sizes.symbols)
             for section, launch in zip(pipeline.sections, bound.launches, strict=True):
                 name = str(section.backend)
