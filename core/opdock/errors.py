@@ -19,3 +19,7 @@ class UnsupportedError(Error):
 
 class BackendError(Error):
     """A backend is unknown, broken, or failed while it worked."""
+
+
+class StreamTimeoutError(Error, TimeoutError):
+    """A wait ran out of time. The work goes on."""

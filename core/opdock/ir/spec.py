@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
+from opdock.errors import InputError
 from opdock.ir.dtypes import DType
 
 
@@ -18,6 +20,26 @@ class Quantization:
     scale: float | tuple[float, ...]
     zero_point: int | tuple[int, ...] = 0
     axis: int | None = None
+
+    def __post_init__(self) -> None:
+        for name, kinds in (("scale", "iufV"), ("zero_point", "iu")):
+            numbers = np.asarray(getattr(self, name))
+            if numbers.dtype.kind not in kinds or numbers.ndim > (self.axis is not None):
+                wanted = "number" if name == "scale" else "integer"
+                raise InputError(f"a quantisation's {name} must be one {wanted}, or with an axis a list of them")
+            object.__setattr__(self, name, tuple(numbers.tolist()) if numbers.ndim else numbers.item())
+
+    def check(self, shape: tuple[int, ...]) -> None:
+        if not np.all(np.isfinite(self.scale) & np.greater(self.scale, 0)):
+            raise InputError(f"a quantisation's scale must be positive and finite, not {self.scale}")
+        if self.axis is None:
+            return
+        counts = {len(numbers) for numbers in (self.scale, self.zero_point) if isinstance(numbers, tuple)}
+        if not -len(shape) <= self.axis < len(shape) or counts - {shape[self.axis]}:
+            raise InputError(
+                f"a quantisation along axis {self.axis} of {format_shape(shape)} needs a scale and a zero point for "
+                "each index of that axis"
+            )
 
 
 @dataclass(frozen=True)
@@ -36,6 +58,17 @@ class TensorSpec:
     def __post_init__(self) -> None:
         object.__setattr__(self, "dtype", np.dtype(self.dtype))
         object.__setattr__(self, "shape", None if self.shape is None else tuple(self.shape))
+
+    @property
+    def size(self) -> Any:
+        """The number of elements, or None if that can vary."""
+        if self.shape is None or any(size is None or isinstance(size, str) for size in self.shape):
+            return None
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> Any:
+        return None if self.size is None else self.size * self.dtype.itemsize
 
     def __str__(self) -> str:
         return f"{self.dtype}{'[...]' if self.shape is None else format_shape(self.shape)}"

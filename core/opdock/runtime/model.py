@@ -10,7 +10,10 @@ from typing import TYPE_CHECKING, Any
 from opdock.errors import InputError
 from opdock.ir.source import SourceGraph
 from opdock.plugin.backend import Precision
+from opdock.runtime import archive
+from opdock.runtime.explanation import Explanation
 from opdock.runtime.feeds import converted
+from opdock.runtime.named import Named
 from opdock.runtime.runner import Runner
 from opdock.runtime.target import Target, choose_targets
 
@@ -23,7 +26,7 @@ class Model:
 
     def __init__(self, source: SourceGraph, targets: Sequence[Target]) -> None:
         self.source, self.targets = source, targets
-        self.inputs, self.outputs = source.inputs, source.outputs
+        self.inputs, self.outputs = Named(source.inputs), Named(source.outputs)
         self.runner = Runner(source, targets)
         self.runner.prepare()
         self._runners = {frozenset(spec.name for spec in source.inputs): self.runner}
@@ -55,24 +58,32 @@ class Model:
             )
         return self._runners[names]
 
-    def explain(self) -> str:
-        return "\n".join(
-            f"{section.backend} {step.kernel} {step.op} {step.epilogue} {step.outputs[0]} {step.layout}"
-            for plan in list(self.runner.plans)[:1]
-            for section in plan.pipeline.sections
-            for step in section.program.steps
-        )
+    def explain(self, feeds: Mapping[str, Any] | None = None) -> str:
+        """Each step's backend, kernel and source nodes, and the reasons for refusals. With feeds, also the bytes."""
+        return (Explanation.of(self.runner) if feeds is None else Explanation.of(*self.prepare(feeds))).render()
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes an `.opdock` file, atomically. `opdock.load` reads it back."""
+        archive.save(self.source, self.targets, path)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return load, archive.load_arguments(self.source, self.targets)
 
 
 def load(
     source: str | os.PathLike[str] | bytes | onnx.ModelProto,
     backend: str | Sequence[str] | None = None,
-    precision: Precision = "exact",
+    precision: Precision | None = None,
     threads: int | None = None,
     overrides: str | Sequence[str] | None = None,
 ) -> Model:
-    """Loads a path, bytes, an `onnx.ModelProto` or `"hf://owner/repo/file.onnx"`."""
+    """Loads a path, bytes, an `onnx.ModelProto` or `"hf://owner/repo/file.onnx"`.
+
+    The precision is "exact" by default. An `.opdock` file brings its own default backends and precision.
+    """
+    if archive.is_archive(source):
+        return Model(*archive.load(source, backend, precision, threads, overrides))
     from opdock.onnx.importer import import_model
 
-    targets = choose_targets(backend, precision, threads, overrides)
+    targets = choose_targets(backend, "exact" if precision is None else precision, threads, overrides)
     return Model(import_model(source), targets)

@@ -1,0 +1,138 @@
+"""One function per operator, by ONNX's name in snake case.
+
+Each takes its attributes as keywords, and also `out=` for the tensor to write, `precision=`, and `stream=` to enqueue
+the work. Without a stream it has finished when it returns.
+"""
+# ruff: noqa: A004
+
+from opdock.ops import compositions  # noqa: F401 - it registers them
+from opdock.ops.activations import (
+    clip,
+    elu,
+    gelu,
+    hard_swish,
+    leaky_relu,
+    log_softmax,
+    prelu,
+    relu,
+    sigmoid,
+    softmax,
+    softplus,
+    swish,
+    tanh,
+)
+from opdock.ops.arithmetic import (
+    abs,
+    add,
+    add_mul_add,
+    and_,
+    complex_mul,
+    div,
+    equal,
+    exp,
+    floor,
+    greater,
+    greater_or_equal,
+    less,
+    less_or_equal,
+    log,
+    max,
+    min,
+    mul,
+    neg,
+    not_,
+    not_equal,
+    or_,
+    pow,
+    round,
+    rsqrt,
+    sin,
+    sqrt,
+    squared_diff,
+    sub,
+)
+from opdock.ops.forms import apply
+from opdock.ops.layers import average_pool, conv, conv_transpose, gemm, lp_pool, lstm, matmul, max_pool, max_unpool
+from opdock.ops.movement import cast, concat, copy, crop, fill, flatten, reshape, resize, slice, transpose
+from opdock.ops.quantized import dequantize_linear, matmul_integer, qlinear_conv, qlinear_matmul, quantize_linear
+
+# The same, split at every capital of ONNX's name.
+mat_mul = matmul
+mat_mul_integer = matmul_integer
+p_relu = prelu
+q_linear_conv = qlinear_conv
+q_linear_mat_mul = qlinear_matmul
+
+__all__ = [
+    "abs",
+    "add",
+    "add_mul_add",
+    "and_",
+    "apply",
+    "average_pool",
+    "cast",
+    "clip",
+    "complex_mul",
+    "concat",
+    "conv",
+    "conv_transpose",
+    "copy",
+    "crop",
+    "dequantize_linear",
+    "div",
+    "elu",
+    "equal",
+    "exp",
+    "fill",
+    "flatten",
+    "floor",
+    "gelu",
+    "gemm",
+    "greater",
+    "greater_or_equal",
+    "hard_swish",
+    "leaky_relu",
+    "less",
+    "less_or_equal",
+    "log",
+    "log_softmax",
+    "lp_pool",
+    "lstm",
+    "mat_mul",
+    "mat_mul_integer",
+    "matmul",
+    "matmul_integer",
+    "max",
+    "max_pool",
+    "max_unpool",
+    "min",
+    "mul",
+    "neg",
+    "not_",
+    "not_equal",
+    "or_",
+    "p_relu",
+    "pow",
+    "prelu",
+    "q_linear_conv",
+    "q_linear_mat_mul",
+    "qlinear_conv",
+    "qlinear_matmul",
+    "quantize_linear",
+    "relu",
+    "reshape",
+    "resize",
+    "round",
+    "rsqrt",
+    "sigmoid",
+    "sin",
+    "slice",
+    "softmax",
+    "softplus",
+    "sqrt",
+    "squared_diff",
+    "sub",
+    "swish",
+    "tanh",
+    "transpose",
+]
