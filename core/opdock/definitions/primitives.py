@@ -30,6 +30,7 @@ from opdock.ir.dtypes import (
     STANDARD,
     Array,
     DType,
+    widened,
 )
 from opdock.ir.graph import Value
 from opdock.ir.operator import Operator, define, emit
@@ -158,7 +159,8 @@ def pow_(x: Value, y: Value) -> Value:
     """As C's pow. Nodes are on floats of one type."""
     common_dtype(x, among=NUMBERS)
     if y.scalar in (1, 2, 3) and y.rank <= x.rank:
-        return functools.reduce(mul, [x] * int(y.scalar))
+        base = cast(x, to=widened(x.dtype)) if y.scalar == 3 else x
+        return cast(functools.reduce(mul, [base] * int(y.scalar)), to=x.dtype)
     if x.dtype in INTEGERS and y.dtype in INTEGERS:
         return _integer_power(x, y)
     if x.dtype != y.dtype:

@@ -9,7 +9,7 @@ from opdock.definitions.creation import full
 from opdock.definitions.primitives import cast, in_float32
 from opdock.definitions.views import conform, move_axis, transpose, with_shape
 from opdock.ir.dims import Shape, assume_equal
-from opdock.ir.dtypes import FLOAT64, FLOATS, HALVES, NUMBERS, Array, widened
+from opdock.ir.dtypes import FLOAT64, FLOATS, HALVES, INT64, NUMBERS, Array, widened
 from opdock.ir.graph import Value
 from opdock.ir.operator import define, emit
 
@@ -67,7 +67,9 @@ def gemm(
 def _scaled(x: Value, factor: float) -> Value:
     if factor == 1:
         return x
-    return x * factor if x.dtype in FLOATS else cast(cast(x, to=FLOAT64) * factor, to=x.dtype)
+    if x.dtype in FLOATS:
+        return x * factor
+    return cast(cast(x, to=INT64 if float(factor).is_integer() else FLOAT64) * factor, to=x.dtype)
 
 
 @define("Det", "X -> Y")
