@@ -31,8 +31,12 @@ from opdock.ir.spec import format_shape
 
 MAX_RANK = 32
 MAX_TENSOR_BYTES = 1 << 40
-MAX_FOLDED_GROWTH = 1 << 26  # in elements beyond those of the inputs
+MAX_FOLDED_GROWTH = 1 << 26  # in elements, beyond four for each of the inputs', as 2-bit weights unpack to
+# One pass may fold this many bytes, and `FOLDED_PER_BYTE` more for each of the model's own that it reads.
+MAX_FOLDED_BYTES = 1 << 30
+FOLDED_PER_BYTE = 32
 MAX_SYMBOLIC_ELEMENTS = 64
+_ALWAYS_FOLDED = 1 << 10  # in bytes: shapes depend on such constants
 
 Result = TypeVar("Result")
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -206,6 +210,21 @@ class Builder:
     sources: tuple[str, ...] = ()
     built: dict[Hashable, tuple[Value, ...]] = field(default_factory=dict)
     created: list[Node] = field(default_factory=list)
+    _allowance: int = MAX_FOLDED_BYTES
+    _counted: set[Hashable] = field(default_factory=set)
+
+    def affords(self, node: Node) -> bool:
+        """Whether folding this node keeps within the limits. What is not folded is computed when the model runs."""
+        for value in node.inputs:
+            if isinstance(value.key, int) and value.key not in self._counted:  # folded ones are keyed by lineage
+                self._counted.add(value.key)
+                self._allowance += FOLDED_PER_BYTE * _nbytes(value)
+        growth = sum(int(value.size) for value in node.outputs) - 4 * sum(int(value.size) for value in node.inputs)
+        return growth <= MAX_FOLDED_GROWTH and sum(map(_nbytes, node.outputs)) <= max(self._allowance, _ALWAYS_FOLDED)
+
+    def spend(self, inputs: Sequence[Array], result: Array) -> None:
+        if not any(np.may_share_memory(result, array) for array in inputs):
+            self._allowance -= result.nbytes
 
     @contextmanager
     def building(self) -> Iterator[Builder]:
@@ -265,17 +284,22 @@ def _fold(operator: Operator[Any], node: Node, key: Hashable, builder: Builder) 
             return None
         sizes = operator.compute_sizes(*(array.astype(object) for array in known), **node.attributes)
         return None if sizes is None else (constant(np.array(sizes, object), node.output.dtype),)
-    growth = elements - sum(array.size for array in known)
-    if not builder.folds_everything and (not operator.folds or growth > MAX_FOLDED_GROWTH):
+    if not builder.folds_everything and not (operator.folds and builder.affords(node)):
         return None
     lineage = hashlib.blake2b(repr(key).encode(), digest_size=16).digest()
     folded = []
     for index, (array, value) in enumerate(zip(operator.evaluate(known, node.attributes), node.outputs, strict=True)):
         with np.errstate(all="ignore"):
-            folded.append(constant(np.asarray(array, value.dtype).reshape(tuple(map(int, value.shape)))))
+            result = np.asarray(array, value.dtype).reshape(tuple(map(int, value.shape)))
+        builder.spend(known, result)
+        folded.append(constant(result))
         if isinstance(folded[-1].key, int):
             folded[-1].key = (lineage, index)
     return tuple(folded)
+
+
+def _nbytes(value: Value) -> int:
+    return int(value.size) * value.dtype.itemsize
 
 
 def _is_static(attribute: Any) -> bool:

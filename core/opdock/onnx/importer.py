@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 import onnx
-from opdock.definitions.reference import REFERENCE
+from opdock.definitions.reference import REFERENCE, open_evaluator
 from opdock.errors import ModelError, UnsupportedError
 from opdock.ir.dtypes import Array
 from opdock.ir.graph import OPERATORS, Value, constant
@@ -271,6 +271,7 @@ class _Importer:
             raise UnsupportedError(f"the operator {node.op} is not supported: {reason}, and onnx.reference is off")
         self.strings_seen = True
         model = one_node_model(proto, node, scope.opsets, self.types.of(node.outputs), self.stored.external_data)
+        open_evaluator(model)
         scope.nodes.append(replace(node, op=REFERENCE, attributes={"op": node.op, "model": model}))
 
 

@@ -62,7 +62,7 @@ class HostNode:
 
 
 def _specialised(graph: SourceGraph, captured: Sequence[Value | None]) -> tuple[list[int], SourceGraph]:
-    """Weights that a graph captures become its constants, so that they are prepared once. Also lists the inputs left."""
+    """Weights that a graph captures become its constants, to be prepared once. Also lists the inputs that are left."""
     specs = graph.inputs[len(graph.inputs) - len(captured) :]
     pairs = zip(specs, captured, strict=True)
     constants = {spec.name: value for spec, value in pairs if value is not None and value.constant is not None}
