@@ -64,7 +64,7 @@ class OpenClBackend(Backend):
                 return f"{self.device.name} has no float64 (cast the model to float32 to run it there)"
             if dtype.itemsize not in (1, 2, 4, 8) or dtype.kind in "OSU":
                 return f"it has no {dtype}"
-        selected = None if node.op in VIEWS else options.kernels.select(node)
+        selected = None if node.op in VIEWS else options.select(node)
         if selected is None or isinstance(selected, OpenClKernel):
             return None
         return selected if isinstance(selected, str) else f"the kernel {selected.name} is not an OpenClKernel"
