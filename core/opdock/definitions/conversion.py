@@ -1,6 +1,5 @@
 """Conversions that are not arithmetic: to and from the narrow storage types, and of bits."""
 
-import ml_dtypes
 import numpy as np
 
 from opdock.definitions.checks import one_of, require
@@ -16,6 +15,7 @@ from opdock.ir.dtypes import (
     Array,
     DType,
     bit_width,
+    limits,
 )
 from opdock.ir.graph import Value
 from opdock.ir.operator import define, emit
@@ -35,7 +35,7 @@ def _(x: Array, *, to: DType, saturate: bool, round_mode: str) -> Array:
     if to == EXPONENT:
         return _exponents(np.abs(x.astype(FLOAT64)), saturate, round_mode)
     if saturate and to in BYTE_FLOATS:
-        highest = float(ml_dtypes.finfo(to).max)
+        highest = float(limits(to).max)
         x = np.clip(x.astype(FLOAT64), -highest, highest)
     return x.astype(to)
 

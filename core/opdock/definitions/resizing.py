@@ -1,7 +1,7 @@
 """Resize, one axis at a time. The host tabulates which inputs each output reads, so all backends break ties alike."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,7 +22,7 @@ from opdock.ir.operator import define
 _CENTERED = ("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel")
 _CROPPING = "tf_crop_and_resize"
 _MOST_UNROLLED_TAPS = 4
-_ROUNDINGS = {
+_ROUNDINGS: dict[str, Callable[[Array], Any]] = {
     "round_prefer_floor": lambda position: np.ceil(position - 0.5),
     "round_prefer_ceil": lambda position: np.floor(position + 0.5),
     "floor": np.floor,
@@ -33,14 +33,14 @@ _ROUNDINGS = {
 class Sampling(NamedTuple):
     """How one axis is resized. A `scale` of 0 stands for exactly `length / size`."""
 
-    size: Any
+    size: Any  # a `Dim` while planning, and an int in a table's function
     length: Any
     scale: float
     transformation: str
     start: float
     end: float
 
-    def positions(self) -> Array:
+    def positions(self) -> Any:
         """Where each output lies in the input."""
         size, length, scale, transformation, start, end = self
         outputs = np.arange(length, dtype=FLOAT64)
@@ -96,7 +96,7 @@ def _tap_weights(sampling: tuple[Any, ...], count: int, cubic: float | None, ant
 @table("Extrapolated")
 def _extrapolated(sampling: tuple[Any, ...]) -> Array:
     axis = Sampling(*sampling)
-    return (axis.positions() < 0) | (axis.positions() > axis.size - 1)
+    return np.asarray((axis.positions() < 0) | (axis.positions() > axis.size - 1))
 
 
 @define("Resize", "X, roi?!, scales?!, sizes?! -> Y")

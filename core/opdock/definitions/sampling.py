@@ -25,6 +25,7 @@ from opdock.ir.operator import define, emit
 _Taps: TypeAlias = list[tuple[Value, Value | None]]
 
 _CUBIC = -0.75
+MOST_SAMPLED_AXES = 5
 MOST_REGION_SAMPLES = 4096  # along one axis of one bin
 
 
@@ -42,6 +43,7 @@ def _taps(position: Value, mode: str) -> _Taps:
 
 def _weighted_pixels(x: Value, images: Value, axes: Sequence[_Taps]) -> Iterator[Value]:
     """For each corner around the samples, its weighted pixels, with the channels last. Outside the image lie zeros."""
+    require(len(axes) <= MOST_SAMPLED_AXES, f"it samples along at most {MOST_SAMPLED_AXES} axes, not {len(axes)}")
     border = (0, *[1] * len(axes), 0)
     framed = pad(move_axis(x, 1, -1), pads=border * 2)
     rows = with_shape(framed, dims.product(framed.shape[:-1]), x.shape[1])

@@ -19,6 +19,7 @@ Walks: TypeAlias = tuple[tuple[int, Dim], ...]
 
 VIEWS = frozenset({"Reshape", "Reindex"})
 BROADCAST = (0, 0)
+MOST_PARTS = 1 << 16
 
 
 @define("Reshape", "data, shape! -> reshaped")
@@ -227,6 +228,7 @@ def split(
     if not split:
         require(num_outputs is None or output_count in (1, num_outputs), "num_outputs differs from the outputs listed")
         count = num_outputs or output_count
+        require(0 < count <= MOST_PARTS, f"a tensor splits into 1 to {MOST_PARTS} parts, not {count}")
         each = dims.ceil_divide(size, count)
         split = (*[each] * (count - 1), size - each * (count - 1))
     require(assume_equal(sum(split), size), f"the parts {format_shape(split)} do not add up to {size}")

@@ -46,11 +46,15 @@ def widened(dtype: DType) -> DType:
 def extremes(dtype: DType) -> tuple[Any, Any]:
     """The lowest and the highest value, infinities included."""
     if dtype in INTEGERS or dtype in NARROW_INTEGERS:
-        return ml_dtypes.iinfo(dtype).min, ml_dtypes.iinfo(dtype).max
+        return limits(dtype).min, limits(dtype).max
     return (False, True) if dtype == BOOL else (-np.inf, np.inf)
 
 
+def limits(dtype: DType) -> Any:
+    """NumPy's `iinfo` or `finfo`, for any numeric type."""
+    describe: Any = ml_dtypes.iinfo if dtype in INTEGERS or dtype in NARROW_INTEGERS else ml_dtypes.finfo
+    return describe(dtype)
+
+
 def bit_width(dtype: DType) -> int:
-    if dtype in NARROW:
-        return int((ml_dtypes.iinfo(dtype) if dtype in NARROW_INTEGERS else ml_dtypes.finfo(dtype)).bits)
-    return 8 * dtype.itemsize
+    return int(limits(dtype).bits) if dtype in NARROW else 8 * dtype.itemsize
