@@ -4,16 +4,16 @@ import math
 
 from opdock.definitions.checks import broadcast_shape, common_dtype, one_of, replaced, require
 from opdock.definitions.creation import full
-from opdock.definitions.movement import concat, coordinates, pad
+from opdock.definitions.movement import concat, coordinates, gather, pad
 from opdock.definitions.normalization import softmax
 from opdock.definitions.pointwise import is_nan, widen
 from opdock.definitions.primitives import cast, equal, tanh, where
 from opdock.definitions.reductions import reduce_max
-from opdock.definitions.views import along_axis, broadcast_to, conform, move_axis, with_shape
+from opdock.definitions.views import along_axis, broadcast_to, conform, flip, move_axis, narrow, unsqueeze, with_shape
 from opdock.ir import dims
 from opdock.ir.dims import Dim, Shape
 from opdock.ir.dtypes import BOOL, FLOAT64, FLOATS, INT64, DType
-from opdock.ir.graph import Value
+from opdock.ir.graph import Value, constant
 from opdock.ir.operator import define, emit
 
 
@@ -164,3 +164,37 @@ def _stages(q: Value, k: Value, bias: Value | None, blind: Value, scale: float, 
     capped = tanh(scaled / softcap) * softcap if softcap else scaled
     masked = capped if bias is None else capped + widen(bias)
     return [scaled, capped, masked, where(blind, 0, softmax(masked))]
+
+
+@define("RotaryEmbedding", "X, cos_cache, sin_cache, position_ids? -> Y")
+def rotary_embedding(
+    x: Value,
+    cosines: Value,
+    sines: Value,
+    positions: Value | None = None,
+    *,
+    interleaved: int = 0,
+    rotary_embedding_dim: int = 0,
+    num_heads: int = 0,
+) -> Value:
+    require(x.rank == 4 or (x.rank == 3 and num_heads > 0), f"{x} must have four axes, or three and num_heads")
+    heads = x if x.rank == 4 else split_heads(x, num_heads)
+    (batch, _, tokens, depth), dtype = heads.shape, common_dtype(x, cosines, sines, among=FLOATS)
+    half = (rotary_embedding_dim or depth) // 2
+
+    def per_token(cache: Value) -> Value:
+        cache = conform(
+            cache if positions is None else gather(cache, positions), (batch, tokens, half), broadcasting=True
+        )
+        return with_shape(widen(cache), *cache.shape[:-2], 1, *cache.shape[-2:])
+
+    # The two members of each pair lie along one axis, so that a flipped view holds every element's partner.
+    axis, cosines, sines = 4 if interleaved else 3, per_token(cosines), per_token(sines)
+    pairs = with_shape(narrow(heads, 3, 0, 2 * half), *heads.shape[:3], *((half, 2) if interleaved else (2, half)))
+    cosines, sines = (unsqueeze(angle, axes=axis - 5) for angle in (cosines, sines))
+    signs = along_axis(constant([-1, 1], sines.dtype), axis, 5)
+    turned = cast(widen(pairs) * cosines + widen(flip(pairs, axis)) * (sines * signs), to=dtype)
+    y = with_shape(turned, *heads.shape[:3], 2 * half)
+    if not dims.assume_equal(depth, 2 * half):
+        y = concat(y, narrow(heads, 3, 2 * half, depth - 2 * half), axis=3)
+    return y if x.rank == 4 else merge_heads(y)

@@ -20,6 +20,7 @@ Walks: TypeAlias = tuple[tuple[int, Dim], ...]
 VIEWS = frozenset({"Reshape", "Reindex"})
 BROADCAST = (0, 0)
 MOST_PARTS = 1 << 16
+_ENDLESS = 2**31 - 1  # exporters spell "to the end" with a number at least this large
 
 
 @define("Reshape", "data, shape! -> reshaped")
@@ -207,13 +208,18 @@ def slice_(
         if size != 0:
             first, stop = _clamp(start, size, 0, size - backward), _clamp(end, size, -backward, size - backward)
             span = first - stop if backward else stop - first
-            x = narrow(x, axis, first, dims.ceil_divide(span, abs(step)) if assume_at_most(1, span) else 0, step)
+            if not assume_at_most(1, span):
+                x = narrow(x, axis, first, 0)
+            elif abs(step) >= _ENDLESS and assume_at_most(size, abs(step)):  # as a stride, it would overflow
+                x = narrow(x, axis, first, 1)
+            else:
+                x = narrow(x, axis, first, dims.ceil_divide(span, abs(step)), step)
     return x
 
 
 def _clamp(index: Dim, size: Dim, lowest: Dim, highest: Dim) -> Dim:
-    if isinstance(index, int) and abs(index) >= 2**31 - 1 and assume_at_most(size + 1, abs(index)):
-        return highest if index > 0 else lowest  # exporters spell "to the end" with a huge number
+    if isinstance(index, int) and abs(index) >= _ENDLESS and assume_at_most(size + 1, abs(index)):
+        return highest if index > 0 else lowest
     if not assume_at_most(0, index):
         return index + size if assume_at_most(lowest, index + size) else lowest
     return index if assume_at_most(index, highest) else highest
