@@ -70,7 +70,7 @@ class OpenClBackend(Backend):
         return selected if isinstance(selected, str) else f"the kernel {selected.name} is not an OpenClKernel"
 
     def compile(self, graph: Graph, options: Options) -> Program:
-        return OpenClProgram(self.device, self.schedule(graph, options, COPY), options)
+        return OpenClProgram(self.device, self.device.tiling, self.schedule(graph, options, COPY), options)
 
 
 def _opened_or_why_not(handle: cl.Device) -> Device | BackendError:

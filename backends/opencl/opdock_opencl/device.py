@@ -127,10 +127,11 @@ class Device:
         if self.handle.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
             options.append("-cl-fp32-correctly-rounded-divide-sqrt")
         try:
-            return cl.Program(self.context, text).build(options, cache_dir=str(self.folder / "binaries"))
+            (program := cl.Program(self.context, text)).build(options, cache_dir=str(self.folder / "binaries"))
         except cl.Error as error:
             advice = _INSTALL if text is _PROBE else 'Update the driver, or use backend="cpu"'
             raise BackendError(f"the OpenCL driver of {self.name} cannot compile. {advice}.\n{error}") from error
+        return program
 
     def kernels(self, codes: Iterable[Code]) -> list[cl.Kernel]:
         """A kernel object of its own for each. New ones are built together, since every build has a fixed cost."""
@@ -193,5 +194,7 @@ class DeviceBuffer(Buffer):
             super().copy_to(target)
             return
         with driver_calls():
-            offsets = {"src_offset": self.offset, "dst_offset": target.offset}
-            cl.enqueue_copy(self.device.queue, target.memory, self.memory, byte_count=self.nbytes, **offsets).wait()
+            queue, count = self.device.queue, self.nbytes
+            cl.enqueue_copy(
+                queue, target.memory, self.memory, src_offset=self.offset, dst_offset=target.offset, byte_count=count
+            ).wait()

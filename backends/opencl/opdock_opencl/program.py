@@ -32,7 +32,8 @@ from opdock.plugin import (
 )
 from opdock_opencl.device import Device, DeviceBuffer, driver_calls
 from opdock_opencl.kernels.base import OpenClKernel
-from opdock_opencl.source import Context, Dispatch
+from opdock_opencl.source import Context, Dispatch, link
+from opdock_opencl.tiling import Tiling
 
 # Kernels index with 32 bits, which GPUs do much faster than 64. The margin is for rounding up to whole tiles.
 MAX_ELEMENTS = 2**31 - 2**20
@@ -41,11 +42,11 @@ _SERIALS = itertools.count()
 
 
 class OpenClProgram(Program):
-    def __init__(self, device: Device, steps: Sequence[Step], options: Options) -> None:
+    def __init__(self, device: Device, tiling: Tiling, steps: Sequence[Step], options: Options) -> None:
         self.device, self.steps = device, [StepInfo.of(step) for step in steps]
         self.outputs = [step.outputs for step in steps]
         fault = View.allocate(dtypes.INT64, (4,))
-        context = Context(device.tiling, options, device.upload, fault, 0)
+        context = Context(tiling, options, device.upload, fault, 0)
         self.dispatches = [
             (number, dispatch)
             for number, step in enumerate(steps)
@@ -97,7 +98,8 @@ class OpenClLaunch(Launch):
         self.program, self.device, self.sizes, self._serial = program, program.device, sizes, next(_SERIALS)
         self._chunks, self._slots = [0], []
         for start, end in itertools.pairwise(program.arena.offsets(sizes)):
-            if self._chunks[-1] + end - start > self.device.largest_buffer:
+            # The core may allocate a workspace a quarter larger than it is asked to.
+            if self._chunks[-1] + end - start > self.device.largest_buffer * 3 // 4:
                 self._chunks.append(0)
             self._slots.append((len(self._chunks) - 1, self._chunks[-1]))
             self._chunks[-1] += end - start
@@ -183,6 +185,10 @@ class OpenClLaunch(Launch):
                 self._finish(queue, memories, events[-1])
             else:
                 queue.flush()
+
+    def listing(self) -> str:
+        codes = {dispatch.code.name: dispatch.code for _, dispatch in self.program.dispatches}
+        return link(codes.values(), self.device.has_float64)
 
     def run(self, buffers: Sequence[Buffer], workspace: Buffer) -> None:
         self.submit(self.device.queue, buffers, workspace, wait=True)

@@ -176,12 +176,15 @@ class Vectors:
         if self.dtype in dtypes.HALVES:
             return self.of(dtypes.FLOAT32).primitive(op, *arguments)
         spelling = (_ON_FLOATS if self.dtype in dtypes.FLOATS else _ON_INTEGERS)[op]
+        if self.dtype == dtypes.FLOAT64 and op in ("Pow", "Remainder"):  # PoCL 3.1 gets wide vectors of these wrong
+            lanes = (spelling.replace("a, b", f"a.s{lane:x}, b.s{lane:x}") for lane in range(self.width))
+            spelling = f"($T)({', '.join(lanes)})"
         body = _ERF_FLOAT32 if (op, self.dtype) == ("Erf", dtypes.FLOAT32) else f"return {spelling};"
         parameters = "uchar$width a, $T b, $T c" if op == "Where" else "$T a, $T b" if arguments[1:] else "$T a"
         result = "uchar$width" if op in ("Equal", "Less") else "$T"
         traps = f"(b == ({self.name})(0))"
         if self.dtype in dtypes.SIGNED:
-            traps += f" | ((b == ({self.name})(-1)) & (a == ({self.name})({self.scalar.upper()}_MIN)))"
+            traps += f" | ((b == ({self.name})(-1)) & (a == ({self.name})({np.iinfo(self.dtype).min + 1}L - 1)))"
         function = self._function(op, f"{result}({parameters})", body, bits=8 * self.dtype.itemsize, traps=f"({traps})")
         return f"{function}({', '.join(arguments)})"
 

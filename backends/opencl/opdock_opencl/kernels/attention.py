@@ -120,7 +120,8 @@ class Attention(OpenClKernel):
         (q, k, v, *masks), (out,) = step.inputs, step.outputs
         outer, (queries, depth), keys, width = q.shape[:-2], q.shape[-2:], k.shape[-2], v.shape[-1]
         views = {"q": q, "k": k, "values": v, "out": out}
-        views |= {"mask": mask.broadcast((*outer, queries, keys)) for mask in masks}
+        if masks:
+            views["mask"] = masks[0].broadcast((*outer, queries, keys))
         for name, view in views.items():
             source.tensor(name, view, writes=name == "out")
             source.sizes(**{f"{name}_row": view.strides[-2], f"{name}_step": view.strides[-1]})
@@ -144,7 +145,7 @@ class Attention(OpenClKernel):
             source,
             _ATTENTION,
             dims.product(outer) * tiles,
-            team=team,
+            team,
             Vector=vectors.name,
             Element=scalar_name(q.dtype),
             shared="local" if team else "",

@@ -70,7 +70,7 @@ def vector_axis_last(views: Sequence[View], axes: Iterable[int] | None = None) -
     return [replace(view, shape=shape, strides=tuple(steps[n] for _, steps in loops)) for n, view in enumerate(views)]
 
 
-def spread(source: Source, body: str, tasks: Dim, *, team: bool = False, **fragments: str) -> Dispatch:
+def spread(source: Source, body: str, tasks: Dim, team: bool = False, /, **fragments: str) -> Dispatch:
     """Runs `body` for each `task`: on one work-item, or with `team` on a work-group, whose items are its `member`s."""
     group = source.context.tiling.group
     source.constants(TEAM=group if team else 1)

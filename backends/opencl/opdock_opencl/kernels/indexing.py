@@ -13,7 +13,9 @@ from opdock_opencl.source import Context, Dispatch, Source
 # The first work-item to find a bad index reports it.
 _CHECK_INDEX = """
     if (index < -size || index >= size) {
-        if (atomic_cmpxchg((volatile global int *)fault, 0, 1) == 0) { fault[1] = step; fault[2] = index; fault[3] = size; }
+        if (atomic_cmpxchg((volatile global int *)fault, 0, 1) == 0) {
+            fault[1] = step; fault[2] = index; fault[3] = size;
+        }
         return;
     }
     if (index < 0) index += size;"""
@@ -97,7 +99,7 @@ class Gather(OpenClKernel):
         yield over_spans(
             source,
             _GATHER,
-            views["out"].shape,
+            list(views.values()),
             Element=source.vectors(data.dtype).scalar,
             locate=source.rows(views),
             check_index=_checked(source, indices, data.shape[axis]),
@@ -143,6 +145,4 @@ class TopIndices(OpenClKernel):
         source.tensor("scratch", View.allocate(dtypes.INT32, (2, *x.shape)), writes=True)
         source.sizes(columns=x.shape[-1], k=out.shape[-1], largest=int(node_of(step).attributes["largest"]))
         values = {f"{at}_value": f"({vectors.element(f'x[x_row + {at} * x_stride]')}).s0" for at in ("own", "rival")}
-        yield spread(
-            source, _TOP_INDICES, rows, team=True, Scalar=vectors.scalar, locate=source.rows({"x": x}), **values
-        )
+        yield spread(source, _TOP_INDICES, rows, True, Scalar=vectors.scalar, locate=source.rows({"x": x}), **values)

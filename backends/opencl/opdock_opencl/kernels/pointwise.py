@@ -4,10 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from opdock.plugin import POINTWISE, Dim, Expression, Node, Order, Shape, Step, View, dims
+from opdock.plugin import POINTWISE, Dim, Expression, Node, Order, Step, View, dims
 from opdock_opencl.kernels.base import OpenClKernel, as_bits, node_of, results, spread, vector_axis_last
 from opdock_opencl.source import Context, Dispatch, Source
 
+_BAND = 4  # vectors
+_SPAN = """
+    const int row = banded ? task % fastest : task / fastest, first = (banded ? task / fastest : task % fastest) * span;
+    const int last = min(first + span, columns);"""
 _POINTWISE = """
     $locate_results
     for (int column = first; column < last; column += WIDTH) {
@@ -16,20 +20,23 @@ _POINTWISE = """
     }"""
 
 
-def over_spans(source: Source, body: str, shape: Shape, **fragments: str) -> Dispatch:
-    """Runs `body` for every `row`, on spans of its columns from `first` up to `last`."""
-    span = source.context.tiling.span * source.width
-    spans = dims.ceil_divide(shape[-1], span)
-    source.constants(SPAN=span)
-    source.sizes(columns=shape[-1], spans=spans)
-    start = "\nconst int row = task / spans, first = task % spans * SPAN, last = min(first + SPAN, columns);"
-    return spread(source, start + body, dims.product(shape[:-1]) * spans, **fragments)
+def over_spans(source: Source, body: str, views: Sequence[View], **fragments: str) -> Dispatch:
+    """Runs `body` for every `row` of the views, on spans of its columns from `first` up to `last`.
+
+    Where a view lies transposed, tasks go down a narrow band of columns, so that its cache lines are used up.
+    """
+    rows, columns, span = dims.product(views[0].shape[:-1]), views[0].shape[-1], source.context.tiling.span
+    banded = span > _BAND and any(abs(dims.typical(view.strides[-1])) >= source.width for view in views)
+    span = (_BAND if banded else span) * source.width
+    spans = dims.ceil_divide(columns, span)
+    source.sizes(columns=columns, span=span, banded=int(banded), fastest=rows if banded else spans)
+    return spread(source, _SPAN + body, rows * spans, **fragments)
 
 
 def evaluate(expression: Expression, views: Sequence[View], context: Context) -> Dispatch:
     """`views` has the output, and then the operands."""
     source, views = Source("copy" if expression.is_identity else "pointwise", context), vector_axis_last(views)
-    return over_spans(source, _POINTWISE, views[0].shape, **source.epilogue(expression, views))
+    return over_spans(source, _POINTWISE, views, **source.epilogue(expression, views))
 
 
 def copy(target: View, origin: View, context: Context) -> Dispatch:

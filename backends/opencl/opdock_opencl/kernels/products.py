@@ -22,7 +22,8 @@ from opdock_opencl.spelling import scalar_name
 
 _PRODUCT = """
     const int tile = get_group_id(0), item = GROUP > 1 ? get_local_id(0) : 0;
-    const int first_row = tile % row_tiles * HEIGHT, panel = tile / row_tiles % panels, batch = tile / row_tiles / panels;
+    const int first_row = tile % row_tiles * HEIGHT;
+    const int panel = tile / row_tiles % panels, batch = tile / row_tiles / panels;
     const int own_row = item / GROUP_COLUMNS * ROWS, own_vector = item % GROUP_COLUMNS;
     $declarations
     $locate_batch
@@ -99,6 +100,10 @@ _LOCATE_LINES = """
     }"""
 
 
+# Below this many elements on its larger side, a product takes less time than its launch, whatever its tile.
+_WORTH_A_BUILD = 1 << 14
+
+
 def _product(
     source: Source,
     a: View,
@@ -110,7 +115,9 @@ def _product(
     """`a` and the epilogue's `views` have the batch axes of `b`, then those of their rows, then one more."""
     rank, vectors = b.batch_rank, source.vectors(a.dtype)
     rows = dims.product(views[0].shape[rank:-1])
-    tile = source.context.tiling.tile.fitted(rows, b.columns, source.width)
+    tile = source.context.tiling.tile
+    if dims.typical(b.batches * b.depth * dims.maximum(rows, b.columns)) >= _WORTH_A_BUILD:
+        tile = tile.fitted(rows, b.columns, source.width)
     panel, row_tiles = tile.panel(source.width), dims.ceil_divide(rows, tile.height)
     panels, staged = dims.ceil_divide(b.columns, panel), tile.staged_depth
     stored = source.vectors((yield from declare_panels(source, b, panel)))

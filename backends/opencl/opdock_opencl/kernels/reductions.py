@@ -9,10 +9,10 @@ from opdock.plugin import Dim, Expression, Node, Order, Step, View, dims, dtypes
 from opdock_opencl.kernels.base import Combining, across_team, needs_team, node_of, results, spread, vector_axis_last
 from opdock_opencl.source import Context, Dispatch, Source
 
-# The terms of a result are lines of `length` elements. Each block of a line is summed apart, which keeps rounding small.
+# The terms of a result are lines of `length` elements. Each block of a line is summed apart, for accuracy.
 _REDUCE = """
-    const int row = task / row_tasks % rows, column = task % row_tasks * KEPT_LANES, count = min(columns - column, KEPT_LANES);
-    const int part = task / row_tasks / rows;
+    const int row = task / row_tasks % rows, column = task % row_tasks * KEPT_LANES;
+    const int part = task / row_tasks / rows, count = min(columns - column, (int)KEPT_LANES);
     $locate_input
     $Vector result = $neutral;
     for (int block = part * share; block < min(part * share + share, blocks); block++) {
@@ -99,7 +99,7 @@ class Reduce(Combining):
             source,
             _REDUCE,
             parts * rows * row_tasks,
-            team=team,
+            team,
             Vector=vectors.name,
             neutral=neutral,
             locate_input=source.rows({"x": kept}),

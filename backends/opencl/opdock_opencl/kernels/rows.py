@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from opdock.plugin import Step, dims, dtypes
+from opdock.plugin import Node, Order, Step, View, dims, dtypes
 from opdock_opencl.kernels.base import OpenClKernel, across_team, needs_team, node_of, results, spread
 from opdock_opencl.source import Context, Dispatch, Source
 
@@ -57,11 +57,19 @@ class _Passes:
             "$store_result }",
         ]
         rows = dims.product(self.step.inputs[0].shape[:-1])
-        return spread(self.source, "\n".join(self.lines), rows, team=self.team, **epilogue)
+        return spread(self.source, "\n".join(self.lines), rows, self.team, **epilogue)
 
 
-class Softmax(OpenClKernel):
-    op, fuses = "Softmax", True
+class _AlongRows(OpenClKernel):
+    fuses = True
+
+    def reads(self, node: Node, index: int, view: View) -> Order | None:
+        """One copy costs less than three strided passes."""
+        return None if view.is_contiguous_along(-1) else tuple(range(view.rank))
+
+
+class Softmax(_AlongRows):
+    op = "Softmax"
 
     def dispatches(self, step: Step, context: Context) -> Iterator[Dispatch]:
         passes = _Passes("softmax", step, context)
@@ -71,8 +79,8 @@ class Softmax(OpenClKernel):
         yield passes.finish("exp(value - highest) * share")
 
 
-class Normalize(OpenClKernel):
-    op, fuses = "Normalize", True
+class Normalize(_AlongRows):
+    op = "Normalize"
 
     def dispatches(self, step: Step, context: Context) -> Iterator[Dispatch]:
         passes, attributes = _Passes("normalize", step, context), node_of(step).attributes
