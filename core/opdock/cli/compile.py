@@ -26,8 +26,10 @@ def compile_model(
 
     Example: `opdock compile model.onnx --backend emulated_npu,cpu --precision fast --shape batch=1 -o model.opdock`
     """
-    if output is None and (output := Path(Path(request.name).stem + archive.SUFFIX)).exists():
-        raise InputError(f"{output} exists: replace it with --output {output}, or choose another name")
+    if output is None:
+        output = Path(Path(request.name).stem + archive.SUFFIX)
+        if output.exists():
+            raise InputError(f"{output} exists: replace it with --output {output}, or choose another name")
     request.check_destinations(output)
     archive.check_replaceable(output)
     model = request.load()

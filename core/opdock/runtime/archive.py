@@ -131,7 +131,7 @@ def load(
 
 def _read(source: str | os.PathLike[str] | bytes) -> tuple[SourceGraph, Precision, list[_SavedTarget]]:
     name = "the model" if isinstance(source, bytes) else str(source)
-    files = () if isinstance(source, bytes) else (MappedFile(source),)
+    files: tuple[MappedFile, ...] = () if isinstance(source, bytes) else (MappedFile(source),)
     data = np.frombuffer(source, np.uint8) if isinstance(source, bytes) else files[0].data
     try:
         with zipfile.ZipFile(io.BytesIO(source) if isinstance(source, bytes) else source) as archive:

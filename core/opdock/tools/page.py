@@ -123,7 +123,7 @@ def _roofline(steps: Sequence[TimedStep], ceilings: Ceilings | None, colours: Ma
     caption = steps[0].step.backend
     if not points:
         return tag("p", f"{caption}: no step has a count of its arithmetic.")
-    xs, ys, _ = map(list, zip(*points, strict=True))
+    xs, ys = [x for x, _, _ in points], [y for _, y, _ in points]
     if ceilings:
         peak, bandwidth = math.log10(ceilings.operations_per_second), math.log10(ceilings.bytes_per_second)
         xs, ys = [*xs, peak - bandwidth], [*ys, peak]
@@ -143,12 +143,12 @@ def _roofline(steps: Sequence[TimedStep], ceilings: Ceilings | None, colours: Ma
         tag("text", "operations per byte", x=across((left + right) / 2), y=up(bottom) + 40, text_anchor="middle"),
         tag("text", "operations per second", x=0, y=up(top) - 14),
     ]
-    for x in range(left, right + 1):
+    for x in map(float, range(left, right + 1)):
         shapes.append(tag("path", d=f"M{across(x)} {up(top)}V{up(bottom)}", class_="grid"))
-        shapes.append(tag("text", f"{10.0**x:g}", x=across(x), y=up(bottom) + 18, text_anchor="middle"))
-    for y in range(bottom, top + 1):
+        shapes.append(tag("text", f"{10**x:g}", x=across(x), y=up(bottom) + 18, text_anchor="middle"))
+    for y in map(float, range(bottom, top + 1)):
         shapes.append(tag("path", d=f"M{across(left)} {up(y)}H{across(right)}", class_="grid"))
-        shapes.append(tag("text", format_count(10.0**y), x=across(left) - 6, y=up(y) + 4, text_anchor="end"))
+        shapes.append(tag("text", format_count(10**y), x=across(left) - 6, y=up(y) + 4, text_anchor="end"))
     if ceilings:
         foot = max(left, bottom - bandwidth)
         roof = f"M{across(foot)} {up(foot + bandwidth)}L{across(peak - bandwidth)} {up(peak)}H{across(right)}"
