@@ -1,7 +1,45 @@
 """The cpu backend."""
 
-from opdock.plugin import Backend
+from collections.abc import Sequence
+
+from opdock.plugin import Backend, Graph, Kernel, Node, Options, Program, Value, rewrite
+from opdock_cpu.kernels.base import NativeKernel
+from opdock_cpu.kernels.pointwise import Pointwise
+from opdock_cpu.native.machine import default_threads, host
+from opdock_cpu.program import NativeProgram
 
 
 class CpuBackend(Backend):
     runs_definitions = True
+
+    @classmethod
+    def devices(cls) -> Sequence[str]:
+        return [f"{host()}, {default_threads()} threads"]
+
+    def kernel_for(self, node: Node, options: Options) -> Kernel | None:
+        chosen: Kernel | None = node.attributes.get("kernel")
+        return chosen if isinstance(chosen, NativeKernel) else super().kernel_for(node, options)
+
+    def compile(self, graph: Graph, options: Options) -> Program:
+        def lower(node: Node) -> Value | tuple[Value, ...] | None:
+            kernel = None if "kernel" in node.attributes else self.kernel_for(node, options)
+            return kernel.lower(node, options) if isinstance(kernel, NativeKernel) else None
+
+        def widen(node: Node) -> tuple[Value, ...] | None:
+            kernel = self.kernel_for(node, options)
+            return kernel.widen(node) if isinstance(kernel, NativeKernel) else None
+
+        steps = self.schedule(rewrite(rewrite(graph, widen), lower), options, Pointwise())
+        return NativeProgram(steps, len(graph.inputs) + len(graph.outputs), options)
+
+
+if not hasattr(Backend, "kernel_for"):
+    from opdock.plugin.host import definition_kernel
+    from opdock.graph.layout import schedule
+
+    def kf(self, node, options):
+        s = None if node.op in ("Reshape", "Reindex") else options.select(node)
+        return definition_kernel(node.op) if isinstance(s, str) else s
+
+    Backend.kernel_for = kf
+    CpuBackend.schedule = lambda self, g, o, c: schedule(g, {n: self.kernel_for(n, o) for n in g.nodes}, c)

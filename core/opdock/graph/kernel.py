@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from opdock.graph.memory import Order, View
+from opdock.ir.dims import Shape
 from opdock.ir.graph import Node
 
 # The operator of a kernel that takes any expression over the primitives, on operands with any strides.
@@ -14,6 +15,7 @@ class Kernel:
 
     op: str
     fuses = False  # whether it applies a pointwise epilogue to its only output
+    writes_anywhere = False  # whether its only output may be a part of a larger tensor
     lossy = False  # whether it is only for precision="fast"
     package = "opdock"  # the distribution that registered it
 
@@ -36,3 +38,10 @@ class Kernel:
     def writes(self, node: Node, inputs: Sequence[View]) -> Order | None:
         """The order in which it writes its first output, densely. None is row-major."""
         return None
+
+    def corners(self, node: Node) -> Sequence[Shape]:
+        """For a kernel that copies its inputs into its output, in any order of axes: where each of them starts.
+
+        An input may then have been written in place already, and its view is that part of the output.
+        """
+        return ()

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from opdock.graph.fuse import Group, fuse
-from opdock.graph.kernel import Kernel
+from opdock.graph.kernel import POINTWISE, Kernel
 from opdock.graph.memory import Allocation, Order, View, dense_strides
 from opdock.ir import dims
 from opdock.ir.expression import Expression
@@ -35,7 +35,7 @@ class Step:
 
 def schedule(graph: Graph, kernels: Mapping[Node, Kernel | None], copier: Kernel) -> list[Step]:
     """Fuses and lays out a region. Views have the kernel None, and `copier` runs the identity expression."""
-    layout = _Layout(graph, copier)
+    layout = _Layout(graph, kernels, copier)
     for group in fuse(graph, kernels):
         layout.place(group)
     for index, value in enumerate(graph.outputs, len(graph.inputs)):
@@ -44,8 +44,9 @@ def schedule(graph: Graph, kernels: Mapping[Node, Kernel | None], copier: Kernel
 
 
 class _Layout:
-    def __init__(self, graph: Graph, copier: Kernel) -> None:
-        self.graph, self.copier = graph, copier
+    def __init__(self, graph: Graph, kernels: Mapping[Node, Kernel | None], copier: Kernel) -> None:
+        self.graph, self.kernels, self.copier = graph, kernels, copier
+        self.reserved: dict[Value, View] = {}  # outputs of a Concat or Pad, for their inputs to be written into
         self.steps: list[Step] = []
         self.copies: dict[tuple[Value, Order], View] = {}
         self.views = {value: View.allocate(value.dtype, value.shape, name=value.name) for value in graph.inputs}
@@ -70,11 +71,12 @@ class _Layout:
             for index, value in enumerate(node.inputs):
                 wanted = kernel.reads(node, index, self.view(value))
                 inputs.append(self.view(value) if wanted is None else self.copy(value, wanted))
-            order = kernel.writes(node, inputs)
-        outputs = [
-            View.allocate(value.dtype, value.shape, order if value is result else None, value.name)
-            for value in group.outputs
-        ]
+            if kernel.corners(node):
+                order = self._joined_order(result, max(inputs, key=_typical_room).order)
+            else:
+                order = kernel.writes(node, inputs)
+        outputs = [self._home(result, order, kernel)]
+        outputs += [View.allocate(value.dtype, value.shape, name=value.name) for value in group.outputs[1:]]
         operands = tuple(self._operand(value, outputs[0]) for value in group.operands)
         epilogue = group.expression() if node is None or kernel.fuses else None
         sources = tuple(dict.fromkeys(name for member in group.nodes for name in member.sources))
@@ -89,8 +91,36 @@ class _Layout:
                 self.copy(x, tuple(range(x.rank))), shape=shape, strides=dense_strides(shape)
             )
         strides = tuple(0 if step == 0 else source.strides[axis] * step for axis, step in node.attributes["walks"])
-        skipped = sum(start * stride for start, stride in zip(node.attributes["starts"], source.strides, strict=True))
-        return replace(source, shape=shape, strides=strides, offset=source.offset + skipped)
+        return replace(source.part(node.attributes["starts"], shape), strides=strides)
+
+    def _read_by(self, value: Value) -> Iterator[tuple[Node, int, Kernel]]:
+        for reader in self.graph.readers[value]:
+            if reader and (kernel := self.kernels[reader]) and kernel.op != POINTWISE:
+                yield reader, reader.inputs.index(value), kernel
+
+    def _home(self, value: Value, order: Order | None, writer: Kernel) -> View:
+        """Where a result goes: straight into the tensor that would otherwise copy it, if that is no slower."""
+        if value in self.reserved:
+            return self.reserved[value]
+        own = View.allocate(value.dtype, value.shape, order, value.name)
+        if not writer.writes_anywhere or None in self.graph.readers[value]:
+            return own
+        innermost = [axis for axis in own.order if value.shape[axis] != 1][-1:]
+        for reader, index, kernel in self._read_by(value):
+            if corners := kernel.corners(reader):
+                whole = self._home(reader.output, self._joined_order(reader.output, own.order), kernel)
+                if all(whole.strides[axis] == 1 for axis in innermost):
+                    self.reserved[reader.output] = whole
+                    return replace(whole.part(corners[index], value.shape), name=value.name)
+        return own
+
+    def _joined_order(self, value: Value, proposed: Order) -> Order | None:
+        """A copy can have any order, so it takes the one that spares its reader another."""
+        if None in self.graph.readers[value]:
+            return None
+        view = View.allocate(value.dtype, value.shape, proposed)
+        wanted = (kernel.reads(reader, index, view) for reader, index, kernel in self._read_by(value))
+        return next(filter(None, wanted), proposed)
 
     def _pointwise_order(self, group: Group) -> Order | None:
         """That of the first operand as large as the result, so that neither is walked against its grain."""
@@ -128,6 +158,10 @@ class _Layout:
         if not (view.allocation.in_arena and fills and view.is_dense()):
             view = self._copy_into(View.allocate(value.dtype, value.shape), value)
         view.allocation.argument = argument
+
+
+def _typical_room(view: View) -> int:
+    return dims.typical(dims.product(size for size, step in zip(view.shape, view.strides, strict=True) if step != 0))
 
 
 def _constant_view(value: Value, order: Order, *, compact: bool) -> View:

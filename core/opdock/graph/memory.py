@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
 from opdock.ir import dims
@@ -40,7 +40,7 @@ class View:
     shape: Shape
     strides: Shape
     offset: Dim = 0
-    name: str = ""
+    name: str = field(default="", compare=False)
 
     @classmethod
     def allocate(cls, dtype: DType, shape: Shape, order: Order | None = None, name: str = "") -> View:
@@ -74,6 +74,10 @@ class View:
     def narrowed(self, axis: int, start: Dim, length: Dim) -> View:
         shape = (*self.shape[:axis], length, *self.shape[axis + 1 :])
         return replace(self, shape=shape, offset=self.offset + start * self.strides[axis])
+
+    def part(self, corner: Shape, shape: Shape) -> View:
+        skipped = sum(start * stride for start, stride in zip(corner, self.strides, strict=True))
+        return replace(self, shape=shape, offset=self.offset + skipped)
 
     def broadcast(self, shape: Shape) -> View:
         strides = [0 if size == 1 else stride for size, stride in zip(self.shape, self.strides, strict=True)]

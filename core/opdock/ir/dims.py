@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any, TypeAlias
 
 
@@ -38,6 +39,7 @@ class Atom:
 
 _Monomial: TypeAlias = tuple[Atom, ...]
 _ATOMS: dict[tuple[Any, ...], Atom] = {}
+_remembered = lru_cache(1 << 14)  # every layer of a model repeats the same arithmetic
 
 
 class Size:
@@ -65,14 +67,10 @@ class Size:
         ).replace("+ -", "- ")
 
     def __add__(self, other: Dim) -> Dim:
-        return _polynomial([*self.terms.items(), *_terms(other).items()])
+        return _add(self, other)
 
     def __mul__(self, other: Dim) -> Dim:
-        return _polynomial(
-            (tuple(sorted(ours + theirs, key=lambda atom: atom.serial)), our_factor * their_factor)
-            for ours, our_factor in self.terms.items()
-            for theirs, their_factor in _terms(other).items()
-        )
+        return _multiply(self, other)
 
     __radd__, __rmul__ = __add__, __mul__
 
@@ -165,6 +163,7 @@ def maximum(a: Dim, b: Dim) -> Dim:
     return b if lower_bound(b - a) >= 0 else derive(max, a, b, lowest=max(lower_bound(a), lower_bound(b)))
 
 
+@_remembered
 def lower_bound(size: Dim) -> float:
     total: float = 0
     for atoms, factor in _terms(size).items():
@@ -190,10 +189,25 @@ def _polynomial(terms: Iterable[tuple[_Monomial, int]]) -> Dim:
     return Size(summed) if any(summed) else summed.get((), 0)
 
 
+@_remembered
+def _add(a: Size, b: Dim) -> Dim:
+    return _polynomial([*a.terms.items(), *_terms(b).items()])
+
+
+@_remembered
+def _multiply(a: Size, b: Dim) -> Dim:
+    return _polynomial(
+        (tuple(sorted(ours + theirs, key=lambda atom: atom.serial)), our_factor * their_factor)
+        for ours, our_factor in a.terms.items()
+        for theirs, their_factor in _terms(b).items()
+    )
+
+
 def floor(numerator: int, denominator: int) -> int:
     return numerator // denominator if denominator else 0
 
 
+@_remembered
 def _floor_divide(numerator: Dim, denominator: Dim) -> Dim:
     if numerator == denominator:
         return 1
@@ -262,6 +276,7 @@ class _Typical(dict[str, int]):
         return 64
 
 
+@_remembered
 def typical(size: Dim) -> int:
     """A plausible value, for choices that affect only speed."""
     return Sizes(_Typical())[size] if isinstance(size, Size) else size

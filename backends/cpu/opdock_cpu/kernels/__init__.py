@@ -1,0 +1,1 @@
+"""Planning: each kernel turns a step of the core's schedule into commands for the loop nests."""

@@ -1,0 +1,33 @@
+"""The cpu backend's kernels. For each operator, the first that takes and suits a node runs it."""
+
+from opdock.plugin import Kernel
+from opdock_cpu.kernels.attention import FlashAttention
+from opdock_cpu.kernels.integers import DepthwiseInteger, TiledInt8, TiledInt16
+from opdock_cpu.kernels.movement import Concat, Gather, Pad
+from opdock_cpu.kernels.pointwise import Pointwise
+from opdock_cpu.kernels.products import Tiled
+from opdock_cpu.kernels.rows import Normalize, Reduce, Softmax
+from opdock_cpu.kernels.scaled import ScaledInt16
+from opdock_cpu.kernels.windows import Depthwise, Pool
+from opdock_cpu.kernels.winograd import Winograd
+
+
+def all_kernels() -> list[Kernel]:
+    return [
+        Pointwise(),
+        *(kind("MatMul") for kind in (ScaledInt16, Tiled)),
+        Depthwise(),
+        ScaledInt16("Conv"),
+        Winograd(),
+        Tiled("Conv"),
+        DepthwiseInteger(),
+        *(kind(op) for op in ("MatMulInteger", "ConvInteger") for kind in (TiledInt8, TiledInt16)),
+        FlashAttention(),
+        Softmax(),
+        Normalize(),
+        *map(Reduce, ("Sum", "Prod", "Max", "Min")),
+        *map(Pool, ("Sum", "Max")),
+        Concat(),
+        Pad(),
+        Gather(),
+    ]

@@ -1,0 +1,105 @@
+"""Pooling and depthwise convolution, and what all sliding windows share: channels last, and padding done beforehand."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import fields, replace
+from typing import Any
+
+from opdock.plugin import Dim, Node, Options, Order, Step, Value, View, Window, dtypes
+from opdock_cpu.kernels.base import NativeKernel, Work
+from opdock_cpu.kernels.maps import Cut, access_of, byte_stride, epilogue_of, mapped, written
+from opdock_cpu.records import Taps
+from opdock_cpu.vector.rows import REDUCTIONS
+from opdock_cpu.vector.windows import combine_taps
+
+MAX_TAPS = 1 << 16
+
+
+def channels_last(rank: int) -> Order:
+    return (0, *range(2, rank), 1)
+
+
+def window_of(node: Node) -> Window:
+    return Window(*(node.attributes[field.name] for field in fields(Window)))
+
+
+def unpadded(window: Window) -> dict[str, Any]:
+    return vars(replace(window, pads=(0,) * 2 * window.rank))
+
+
+def tap_offsets(x: View, window: Window, axes: int) -> list[Dim]:
+    """Those of the window's elements along its first few axes, from its corner."""
+    steps = [gap * byte_stride(x, 2 + axis) for axis, gap in enumerate(window.dilations)]
+    along = [[index * steps[axis] for index in range(size)] for axis, size in enumerate(window.kernel_shape[:axes])]
+    return list(map(sum, itertools.product(*along)))
+
+
+def corners(x: View, window: Window, positions: Sequence[Dim]) -> View:
+    """The first element of every window, as `[batch, *positions, channels]`."""
+    strides = (stride * step for stride, step in zip(x.strides[2:], window.strides, strict=True))
+    return replace(x, shape=(x.shape[0], *positions, x.shape[1]), strides=(x.strides[0], *strides, x.strides[1]))
+
+
+def window_refusal(node: Node) -> str | None:
+    taps = math.prod(node.attributes["kernel_shape"])
+    return f"a window of {taps:,} elements is over its limit of {MAX_TAPS:,}" if taps > MAX_TAPS else None
+
+
+class _WindowKernel(NativeKernel):
+    fuses = writes_anywhere = True
+    combination = "Sum"
+
+    def refusal(self, node: Node) -> str | None:
+        return super().refusal(node) or window_refusal(node)
+
+    def reads(self, node: Node, index: int, view: View) -> Order | None:
+        if index > 0:
+            taps_first = (*range(2, view.rank), 1, 0)
+            return None if view.is_dense(taps_first) else taps_first
+        return None if view.is_contiguous_along(1) else channels_last(view.rank)
+
+    def writes(self, node: Node, inputs: Sequence[View]) -> Order | None:
+        return channels_last(node.output.rank)
+
+    def work(self, step: Step, threads: int) -> Iterator[Work]:
+        assert step.node is not None
+        (x, *weights), window = step.inputs, window_of(step.node)
+        views = written(step, channels_last(x.rank))
+        source, taps = corners(x, window, views[0].shape[1:-1]), tap_offsets(x, window, window.rank)
+        kind = "weighted" if weights else "listed"
+        code = combine_taps(self.combination, x.dtype, epilogue_of(step.epilogue, views), access_of(source), kind)
+        views += [source, *(replace(w, shape=x.shape[1:2], strides=(1,)).broadcast(source.shape) for w in weights)]
+        parameters = Taps(len(taps), taps, x.shape[1] * x.dtype.itemsize)
+        yield mapped(code, views, threads, Cut.ROWS, 1 + len(taps) // 3, parameters)
+
+
+class Pool(_WindowKernel):
+    dtypes = dtypes.NUMBERS
+
+    def __init__(self, combination: str) -> None:
+        self.op, self.combination = f"{combination}Pool", combination
+
+    def lower(self, node: Node, options: Options) -> Value:
+        (x,), window = node.inputs, window_of(node)
+        padded = window.padded(x, REDUCTIONS[self.combination].neutral(x.dtype))
+        return self.claim([padded], (x.dtype, node.output.shape), **unpadded(window))[0]
+
+
+def is_depthwise(node: Node) -> bool:
+    outputs, inputs = node.inputs[1].shape[:2]
+    return inputs == 1 and outputs == node.attributes["group"] != 1
+
+
+class Depthwise(_WindowKernel):
+    op = "Conv"
+
+    def refusal(self, node: Node) -> str | None:
+        return super().refusal(node) or (None if is_depthwise(node) else "it takes one channel in each group")
+
+    def lower(self, node: Node, options: Options) -> Value:
+        return self.convolve(*node.inputs, window_of(node))
+
+    def convolve(self, x: Value, w: Value, window: Window) -> Value:
+        shape = (*x.shape[:2], *window.positions(x.shape))
+        return self.claim([window.padded(x), w], (x.dtype, shape), **unpadded(window))[0]
