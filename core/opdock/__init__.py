@@ -5,6 +5,7 @@ from opdock.errors import BackendError, Error, InputError, ModelError, StreamTim
 from opdock.ir.spec import Quantization, TensorSpec
 from opdock.plugin.discovery import backends
 from opdock.runtime.attributes import BoolArray, FloatArray, IntArray, Scalar, ScalarList
+from opdock.runtime.bound_model import BoundModel
 from opdock.runtime.capture import Capture
 from opdock.runtime.containers import Pack, TensorList
 from opdock.runtime.creation import empty, from_dlpack, tensor, wrap, zeros
@@ -27,6 +28,7 @@ __all__ = [
     "BackendError",
     "BoolArray",
     "BoundExecutor",
+    "BoundModel",
     "Capture",
     "Error",
     "Event",

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from opdock.errors import InputError
-from opdock.ir.dtypes import DType
+from opdock.ir.dtypes import DType, extremes
 
 
 @dataclass(frozen=True)
@@ -29,9 +29,12 @@ class Quantization:
                 raise InputError(f"a quantisation's {name} must be one {wanted}, or with an axis a list of them")
             object.__setattr__(self, name, tuple(numbers.tolist()) if numbers.ndim else numbers.item())
 
-    def check(self, shape: tuple[int, ...]) -> None:
+    def check(self, dtype: DType, shape: tuple[int, ...]) -> None:
         if not np.all(np.isfinite(self.scale) & np.greater(self.scale, 0)):
             raise InputError(f"a quantisation's scale must be positive and finite, not {self.scale}")
+        lowest, highest = extremes(dtype)
+        if np.any(np.less(self.zero_point, lowest) | np.greater(self.zero_point, highest)):
+            raise InputError(f"a quantisation's zero point {self.zero_point} does not fit {dtype}")
         if self.axis is None:
             return
         counts = {len(numbers) for numbers in (self.scale, self.zero_point) if isinstance(numbers, tuple)}

@@ -15,7 +15,7 @@ from opdock.ir.dims import Dim, Shape, Size, Sizes
 from opdock.ir.dtypes import Array, DType
 from opdock.ir.expression import Expression, Term
 from opdock.ir.graph import Graph, Node, Value, constant
-from opdock.ir.operator import define, emit, emit_several
+from opdock.ir.operator import Operator, define, emit, emit_several
 from opdock.ir.spec import TensorSpec
 from opdock.plugin.backend import Backend, KernelTable, Options
 from opdock.plugin.buffer import Buffer, HostBuffer, as_bytes
@@ -54,6 +54,7 @@ __all__ = [
     "Mark",
     "ModelError",
     "Node",
+    "Operator",
     "Options",
     "Order",
     "Program",

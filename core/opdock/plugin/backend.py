@@ -117,9 +117,9 @@ class Backend:
 
     def schedule(self, graph: Graph, options: Options, copier: Kernel) -> list[Step]:
         """The region as fused steps with strides, by the core's passes and this backend's kernels."""
+        return schedule(graph, {node: self.kernel_for(node, options) for node in graph.nodes}, copier)
 
-        def kernel_for(node: Node) -> Kernel | None:
-            selected = None if node.op in VIEWS else options.select(node)
-            return definition_kernel(node.op) if isinstance(selected, str) else selected
-
-        return schedule(graph, {node: kernel_for(node) for node in graph.nodes}, copier)
+    def kernel_for(self, node: Node, options: Options) -> Kernel | None:
+        """The kernel for a node that it took, or None for a view."""
+        selected = None if node.op in VIEWS else options.select(node)
+        return definition_kernel(node.op) if isinstance(selected, str) else selected

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -89,6 +90,8 @@ OPERAND_TYPES = (int, float, Scalar, np.generic, np.ndarray, list, tuple)
 
 def as_array(data: Any, dtype: Any = None) -> Array:
     """Numbers from anything that NumPy reads. As with a `Scalar`, `dtype` may round them and nothing more."""
+    if np.any(getattr(data, "mask", False) if isinstance(data, np.ndarray) else False):
+        raise InputError("the array has masked elements; fill them first")
     try:
         array = np.asarray(data)
     except (TypeError, ValueError) as error:
@@ -182,7 +185,11 @@ def _checks_of(operator: Operator[Any]) -> dict[str, Callable[[Any, str], Any]]:
 
 def checked_attributes(operator: Operator[Any], given: Mapping[str, Any]) -> dict[str, Any]:
     """Plain values, checked against the annotations of the operator's definition. None stands for the default."""
-    checks = _checks_of(operator)
+    checks, parameters = _checks_of(operator), inspect.signature(operator.build).parameters.values()
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
+    if not takes_any and (unknown := given.keys() - operator.attributes.keys() - {"output_count"}):
+        known = ", ".join(name for name in operator.attributes if name != "output_count") or "none"
+        raise InputError(f"{operator.name} has no attribute {min(unknown, key=str)!r}; it has {known}")
     return {
         name: checks.get(name, _as_plain)(value, f"{operator.name}'s {name}")
         for name, value in given.items()

@@ -16,14 +16,12 @@ from opdock.runtime.executor import Executor
 from opdock.runtime.layout import Layout, dense_layout
 from opdock.runtime.overlap import is_same_view, position, share_elements, spans_meet
 from opdock.runtime.runner import Runner
-from opdock.runtime.storage import Storage
+from opdock.runtime.storage import CAPTURED, UNWRITTEN, Storage
 from opdock.runtime.target import choose_targets
 from opdock.runtime.tensor import Tensor
 
 if TYPE_CHECKING:
     from opdock.runtime.stream import Stream
-
-_UNWRITTEN = "the tensor belongs to a capture, and has no contents until that is replayed"
 
 
 @dataclass
@@ -85,9 +83,10 @@ class Capture:
         for value, tensor in zip(renamed(tuple(spec.name for spec in source.outputs)), invocation.outputs, strict=True):
             storage = tensor.storage
             self._writes.append(_Write(weakref.ref(storage), tensor.layout, tensor.offset, value, tensor.name))
+            CAPTURED[storage] = True
             if invocation.creates:
                 self._created.add(storage)
-                storage.mark_unwritten(_UNWRITTEN)
+                storage.mark_unwritten(UNWRITTEN)
             elif storage not in self._created:
                 self._given.append(storage)
 
@@ -134,7 +133,12 @@ class Capture:
                 return name
         name = _slot(tensor.name, "input", len(self._inputs), self._inputs)
         self._inputs[name] = tensor
+        CAPTURED.setdefault(tensor.storage, False)
         return name
+
+    def close(self) -> None:
+        for storage in (*(tensor.storage for tensor in self._inputs.values()), *self._given, *self._created):
+            CAPTURED.pop(storage, None)
 
     def finish(self) -> None:
         outputs: dict[str, Tensor] = {}

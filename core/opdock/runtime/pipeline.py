@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 
 import numpy as np
 
@@ -143,9 +143,9 @@ class BoundPipeline:
         spec = self.pipeline.tensors[index]
         return TensorSpec(spec.dtype, self.sizes.shape(spec.shape), spec.name)
 
-    def _nbytes(self, index: int) -> int:
-        spec = self.spec(index)
-        return int(np.prod(spec.shape, dtype=np.int64)) * spec.dtype.itemsize
+    @cached_property
+    def _nbytes(self) -> dict[int, int]:
+        return {index: self.spec(index).nbytes for section in self.pipeline.sections for index in section.outputs}
 
     def _fetch(self, held: dict[tuple[int, Backend | None], Buffer], index: int, backend: Backend) -> Buffer:
         key = index, memory_of(backend)
@@ -176,7 +176,7 @@ class BoundPipeline:
             arguments = [self._fetch(held, index, backend) for index in section.inputs]
             for index in section.outputs:
                 key = index, memory_of(backend)
-                held[key] = destinations[key] if key in destinations else backend.allocate(self._nbytes(index))
+                held[key] = destinations[key] if key in destinations else backend.allocate(self._nbytes[index])
                 arguments.append(held[key])
             workspace = borrow(spares, backend, launch.workspace_size)
             if traces is None:

@@ -19,6 +19,9 @@ if TYPE_CHECKING:
 
 # Held while work is enqueued, so that every stream and every storage sees it in one order.
 ORDER = threading.RLock()
+# The storages that an unfinished capture uses, and whether it writes them.
+CAPTURED: weakref.WeakKeyDictionary[Storage, bool] = weakref.WeakKeyDictionary()
+UNWRITTEN = "a capture writes the tensor, which has no contents until that is replayed"
 
 
 class Storage:

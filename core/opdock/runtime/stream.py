@@ -145,6 +145,7 @@ class Stream:
         finally:
             CAPTURING.reset(token)
             self._capture = None
+            capture.close()
         capture.finish()
 
 

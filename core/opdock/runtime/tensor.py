@@ -22,7 +22,7 @@ from opdock.runtime.layout import (
     formatted_layout,
     strided_layout,
 )
-from opdock.runtime.storage import Storage
+from opdock.runtime.storage import CAPTURED, UNWRITTEN, Storage
 from opdock.runtime.target import BackendChoice
 
 
@@ -73,7 +73,7 @@ class Tensor:
     def described(self, name: str, quantization: Quantization | None) -> Tensor:
         """Sets the name and the quantisation, which must fit the shape, and returns this tensor."""
         if quantization is not None:
-            quantization.check(self.shape)
+            quantization.check(self.dtype, self.shape)
         self.name, self.quantization = name, quantization
         return self
 
@@ -165,7 +165,9 @@ class Tensor:
 
     def __copy__(self) -> Tensor:
         """Another handle on the same elements."""
-        return Tensor(self.storage, self.layout, self.buffer, self.offset).described(self.name, self.quantization)
+        handle = Tensor(self.storage, self.layout, self.buffer, self.offset)
+        handle.name, handle.quantization = self.name, self.quantization
+        return handle
 
     def __len__(self) -> int:
         if not self.shape:
@@ -212,6 +214,8 @@ class Tensor:
         shares = on_host and not self.layout.blocked and (dtype is None or dtype == self.dtype)
         if copy is False and not shares:
             raise dlpack.SharingError(f"{self} cannot become this array without a copy")
+        if CAPTURED.get(self.storage):
+            raise InputError(UNWRITTEN)
         if self.storage.pending:
             self.storage.wait()
         array = self.peek()
@@ -238,6 +242,8 @@ class Tensor:
         """Fills this tensor from anything that broadcasts to it, once the work that uses it is done."""
         if self.readonly:
             raise InputError(f"{self} is read-only")
+        if self.storage in CAPTURED:
+            raise InputError(f"writing {self} would run now, before the capture that uses it: use ops.copy")
         array = as_array(values, self.dtype)
         try:
             array = np.broadcast_to(array, self.shape)
@@ -247,7 +253,14 @@ class Tensor:
         self.poke(array)
 
     def __setitem__(self, index: Any, values: Any) -> None:
-        self[index].write(values)
+        view = self[index]
+        # `x[index] += y` ends by assigning the view to itself.
+        if not (isinstance(values, Tensor) and values.storage is self.storage and values._spot == view._spot):
+            view.write(values)
+
+    @property
+    def _spot(self) -> tuple[Layout, int]:
+        return self.layout, self.offset
 
     def to(self, backend: BackendChoice = None, *, format: str | None = None) -> Tensor:  # noqa: A002
         """This tensor if it is already there and in that format, and otherwise a copy that is."""
@@ -262,6 +275,7 @@ class Tensor:
     def astype(self, dtype: Any) -> Tensor:
         """A copy, converted as `ops.cast` does."""
         result: Tensor = _eager().apply("Cast", (self,), attributes=(("to", dtype),))
+        result.name = self.name
         return result
 
     def __reduce__(self) -> tuple[Any, ...]:

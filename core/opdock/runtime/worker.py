@@ -140,6 +140,7 @@ class Worker:
         self._settle(wait=True)
         if self._failure is not None:
             self._failure.throw()
+        self._queue.mark().wait()  # for what this action itself has submitted
 
     def _settle(self, *, wait: bool) -> None:
         while self._on_device:
