@@ -9,7 +9,7 @@ from opdock.cli.options import Everything
 from opdock.cli.output import EXIT_FAULT, print_json, print_table, progress, say
 from opdock.cli.request import Request, model_command
 from opdock.errors import InputError
-from opdock.runtime.text import counted, some
+from opdock.runtime.text import some
 from opdock.tools.accuracy import Distance
 from opdock.tools.diff import Comparison, Diff, StepDiff
 
@@ -60,9 +60,7 @@ def _show(result: Diff, everything: bool) -> None:
     if not everything and len(shown) > _SHOWN:
         worst = sorted(shown, key=lambda step: (step is not result.first_bad, -(step.own or Distance()).relative))
         shown = sorted(worst[:_SHOWN], key=lambda step: step.index)
-        say(
-            f"The {_SHOWN} of {len(result.steps)} steps with the largest errors of their own (--all lists every one):\n"
-        )
+        say(f"The {_SHOWN} steps with the largest errors of their own (--all lists every one):\n")
     print_table([">step", "backend", "operator", ">own", ">accumulated", "", "nodes"], map(_row, shown))
     say()
     worst_outputs = sorted(result.outputs.items(), key=lambda item: -item[1].relative)
@@ -72,7 +70,7 @@ def _show(result: Diff, everything: bool) -> None:
         say(f"First bad step: {bad.index}, {bad.step.title} on {bad.step.backend}, kernel {bad.step.routine}.", "red")
         say(f"Its nodes: {', '.join(bad.nodes)}", "red")
     else:
-        say(f"No bad step among {counted(len(result.steps), 'step')}.", "green")
+        say("No bad step.", "green")
 
 
 def _row(item: StepDiff) -> list[object]:
