@@ -35,7 +35,7 @@ def unaligned(array):
         lambda array: array.astype(array.dtype.newbyteorder()),
         lambda array: array.astype(np.int16),
         lambda array: array.tolist(),
-        lambda array: tuple(array),
+        tuple,
         np.ma.masked_array,
         memoryview,
         unaligned,

@@ -1,5 +1,7 @@
 """Opsets, functions, the hand-over to onnx.reference, and the errors for malformed models."""
 
+import itertools
+
 import numpy as np
 import pytest
 
@@ -142,7 +144,7 @@ def test_nodes_need_not_be_in_order():
 def test_names_are_only_text(tmp_path):
     net, names = Net(), ['"); import os #\n', "../../a\\b", "%1 = {x} */", "x#2", "名前"]
     x = net.input(draw(3, 2), [names[2], 2], names[0])
-    for before, after in zip(names, names[1:], strict=False):
+    for before, after in itertools.pairwise(names):
         net.nodes.append(helper.make_node("Neg", [before], [after], name=x))
     net.gives({names[-1]: draw(3, 2), names[1]: -draw(3, 2)})
 

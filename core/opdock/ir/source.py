@@ -178,6 +178,11 @@ class _Inlined(Subgraph):
             raise RunsOnHost from None
 
 
+def untyped(names: Sequence[str]) -> tuple[TensorSpec, ...]:
+    """Specs that anything fits."""
+    return tuple(TensorSpec(np.dtype(object), None, name) for name in names)
+
+
 def as_value(item: Any) -> Value:
     if isinstance(item, list):
         return ValueList.of(item)

@@ -79,4 +79,4 @@ def one_node_model(
         [onnx.helper.make_value_info(name, kind) for name, kind in zip(outputs, output_types, strict=True) if name],
     )
     imports = [onnx.helper.make_opsetid(*entry) for entry in {domain: 1, **opsets}.items()]
-    return onnx.helper.make_model(graph, opset_imports=imports).SerializeToString()
+    return bytes(onnx.helper.make_model(graph, opset_imports=imports).SerializeToString())

@@ -8,15 +8,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import numpy as np
-
 import onnx
 from opdock.definitions.reference import REFERENCE, open_evaluator
 from opdock.errors import ModelError, UnsupportedError
 from opdock.ir.dtypes import Array
 from opdock.ir.graph import OPERATORS, Value, constant
 from opdock.ir.operator import find_operator
-from opdock.ir.source import SourceGraph, SourceNode
+from opdock.ir.source import SourceGraph, SourceNode, untyped
 from opdock.ir.spec import TensorSpec
 from opdock.onnx.attributes import constant_value, one_node_model, read_attribute
 from opdock.onnx.files import ModelSource, StoredModel
@@ -187,7 +185,7 @@ class _Importer:
         schema.check(proto.input, proto.output, proto.attribute)
         if node.op == "Constant":
             return self.hold(node.outputs[0], constant_value(proto.attribute, self.stored.external_data), scope)
-        self.types.follow(Use(schema.onnx, proto, node.inputs, node.outputs, scope.opsets))
+        self.types.follow(Use(schema.original, proto, node.inputs, node.outputs, scope.opsets))
         if self.is_on_strings(proto, node):
             return self.hand_over(proto, node, scope, "opdock computes nothing on strings")
         if node.op in OPERATORS or node.op in ("Scatter", "Upsample"):
@@ -213,8 +211,7 @@ class _Importer:
         if not graphs:
             return SourceNode(node.op, node.inputs, _kept_outputs(node), attributes, node.name)
         captured = tuple(dict.fromkeys(name for graph in graphs.values() for name in _captured(graph)))
-        specs = tuple(TensorSpec(np.dtype(object), None, name) for name in captured)
-        attributes |= {name: replace(graph, inputs=graph.inputs + specs) for name, graph in graphs.items()}
+        attributes |= {name: replace(graph, inputs=graph.inputs + untyped(captured)) for name, graph in graphs.items()}
         inputs = (*map(scope.find, proto.input), *captured)
         return replace(node, inputs=inputs, attributes=attributes, captured=len(captured))
 
@@ -228,14 +225,14 @@ class _Importer:
     def expand(self, schema: Schema, opset: int, proto: onnx.NodeProto, node: SourceNode, scope: _Scope) -> None:
         """Writes out ONNX's function body for an operator that has no definition here."""
         body = schema.body(opset, proto)
-        if body is None and schema.onnx.has_context_dependent_function:  # type: ignore[attr-defined]
+        if body is None and schema.original.has_context_dependent_function:  # type: ignore[attr-defined]
             types = self.types.of(map(scope.find, proto.input))
             if all(item.WhichOneof("value") for item, name in zip(types, proto.input, strict=True) if name):
                 body = schema.body(opset, proto, types)
         if body is None:
             return self.hand_over(proto, node, scope, "neither opdock nor a plugin defines it")
         defaults = {
-            name: item.default_value for name, item in schema.onnx.attributes.items() if item.default_value.type
+            name: item.default_value for name, item in schema.original.attributes.items() if item.default_value.type
         }
         return self.call(body, defaults, proto, node, scope)
 

@@ -8,8 +8,7 @@ import numpy as np
 
 from opdock.errors import UnsupportedError
 from opdock.ir.dtypes import FLOAT32, INT64, Array
-from opdock.ir.source import SourceGraph, SourceNode
-from opdock.ir.spec import TensorSpec
+from opdock.ir.source import SourceGraph, SourceNode, untyped
 
 
 class Writer(Protocol):
@@ -173,8 +172,6 @@ def _(node: SourceNode, writer: Writer) -> SourceNode:
     own = len(inputs) - node.captured
     names = [f"{name}/{position}" if position < own else name for position, name in enumerate(inputs)]
     outputs = tuple(f"{node.label}/output {position}" for position in range(len(node.outputs)))
-    body = SourceGraph(
-        *(tuple(TensorSpec(np.dtype(object), None, name) for name in group) for group in (names, outputs)),
-        (replace(inner, inputs=tuple(names), outputs=outputs),),
-    )
+    nodes = (replace(inner, inputs=tuple(names), outputs=outputs),)
+    body = SourceGraph(untyped(names), untyped(outputs), nodes)
     return replace(node, inputs=tuple(inputs), attributes={"body": body, "num_scan_inputs": own})

@@ -35,10 +35,11 @@ def _quantized(node: SourceNode) -> Iterator[tuple[str, ...]]:
 
 
 def _parameters(graph: SourceGraph, node: SourceNode, *names: str) -> Quantization | None:
-    arrays = [graph.constants[name].constant for name in names if name in graph.constants]
-    scale, *zero = [array for array in arrays if array is not None] or [None]
-    if len(arrays) < len(names) or scale is None or scale.dtype not in FLOATS or node.attributes.get("block_size"):
+    known = (graph.constants[name].constant for name in names if name in graph.constants)
+    arrays = [array for array in known if array is not None]
+    if len(arrays) < len(names) or arrays[0].dtype not in FLOATS or node.attributes.get("block_size"):
         return None
+    scale, *zero = arrays
     scales = tuple(map(float, scale.flat))
     zeros = tuple(map(int, zero[0].flat)) if zero and "int" in zero[0].dtype.name else (0,) * len(scales)
     if len(scales) == len(zeros) == 1:

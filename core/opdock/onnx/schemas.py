@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import Any
 
 import onnx
 from opdock.errors import ModelError, UnsupportedError
@@ -15,8 +16,7 @@ NEWEST_OPSET: int = onnx.defs.onnx_opset_version()
 class Schema:
     """An `OpSchema`, with the parts that every node is checked against as Python objects, which are quicker."""
 
-    onnx: onnx.defs.OpSchema
-    version: int
+    original: onnx.defs.OpSchema
     inputs: range
     outputs: range
     required_inputs: tuple[tuple[int, str], ...]
@@ -43,15 +43,15 @@ class Schema:
         self, opset: int, node: onnx.NodeProto, types: Sequence[onnx.TypeProto] | None = None
     ) -> onnx.FunctionProto | None:
         """Without `types`, only a body that does not depend on them."""
-        schema = self.onnx
-        versions = schema.function_opset_versions if types is None else schema.context_dependent_function_opset_versions  # type: ignore[attr-defined]
+        schema: Any = self.original
+        versions = schema.function_opset_versions if types is None else schema.context_dependent_function_opset_versions
         if not versions:
             return None
         version = max((version for version in versions if version <= opset), default=min(versions))
         if types is None:
-            return onnx.FunctionProto.FromString(schema.get_function_with_opset_version(version))  # type: ignore[attr-defined]
+            return onnx.FunctionProto.FromString(schema.get_function_with_opset_version(version))
         try:
-            body = schema.get_context_dependent_function_with_opset_version(  # type: ignore[attr-defined]
+            body = schema.get_context_dependent_function_with_opset_version(
                 version, node.SerializeToString(), [item.SerializeToString() for item in types]
             )
         except Exception as error:  # C++ exceptions arrive under many names
@@ -71,11 +71,10 @@ def find_schema(domain: str, op: str, opset: int) -> Schema | None:
     single = onnx.defs.OpSchema.FormalParameterOption.Single
     return Schema(
         schema,
-        schema.since_version,
         range(schema.min_input, schema.max_input + 1),
         range(schema.min_output, schema.max_output + 1),
         tuple((position, slot.name) for position, slot in enumerate(schema.inputs) if slot.option == single),
-        {name: int(attribute.type) for name, attribute in schema.attributes.items()},
+        {name: attribute.type.value for name, attribute in schema.attributes.items()},
         frozenset(name for name, attribute in schema.attributes.items() if attribute.required),
     )
 

@@ -17,7 +17,9 @@ _VARINT, _FIXED64, _SIZED, _FIXED32 = 0, 1, 2, 5
 
 def parse_model(data: memoryview) -> onnx.ModelProto:
     """Each large tensor becomes external data, at its own offset in `data`."""
-    return onnx.ModelProto.FromString(_without_weights(data, 0, len(data), onnx.ModelProto.DESCRIPTOR, 0))
+    model = onnx.ModelProto()
+    model.ParseFromString(_without_weights(data, 0, len(data), model.DESCRIPTOR, 0))
+    return model
 
 
 def _without_weights(data: memoryview, start: int, end: int, message: Any, depth: int) -> bytes:
@@ -39,10 +41,11 @@ def _without_weights(data: memoryview, start: int, end: int, message: Any, depth
 
 def _reference(offset: int, length: int) -> bytes:
     entries = {"location": IN_PLACE, "offset": str(offset), "length": str(length)}
-    return onnx.TensorProto(
+    tensor = onnx.TensorProto(
         data_location=onnx.TensorProto.EXTERNAL,
         external_data=[onnx.StringStringEntryProto(key=key, value=value) for key, value in entries.items()],
-    ).SerializeToString()
+    )
+    return bytes(tensor.SerializeToString())
 
 
 def _large_fields(data: memoryview, position: int, end: int) -> Iterator[tuple[int, int, int, int]]:
