@@ -12,7 +12,7 @@ import numpy as np
 
 from opdock.conformance.bounds import Bounds
 from opdock.conformance.case import Case, GraphCase
-from opdock.conformance.harness import Declined, Violation, Watched, expect
+from opdock.conformance.harness import Declined, Run, Violation, Watched, expect
 from opdock.conformance.reference import allowed_results, typed_graph
 from opdock.errors import Error, InputError, UnsupportedError
 from opdock.graph.decompose import decompose
@@ -81,13 +81,14 @@ def run_case(case: Case, subject: Subject) -> Result:
     return Result(case.id, status, reason, time.perf_counter() - start, stack)
 
 
-def check_graph(subject: Subject, case: GraphCase) -> None:
+def check_graph(subject: Subject, case: GraphCase) -> list[Run]:
+    """Returns the launches that it ran, all found right."""
     tested = subject.open()
     watched = Watched(tested.backend, misaligned=case.seed % 2 == 1)
     target = Target(watched, tested.options)
     source, runs = case.instances()
     runner = Runner(source, [target])
-    for inputs in runs:
+    for inputs in runs + runs[: len(runs) > 1]:  # later sizes must not have disturbed the first
         graph = typed_graph(source, inputs)
         try:
             results = runner.run(inputs)
@@ -101,8 +102,9 @@ def check_graph(subject: Subject, case: GraphCase) -> None:
         expect(not case.raises, "it ran, though it must raise an opdock.Error that names the node")
         for index, bounds in enumerate(allowed_results(graph, inputs, subject.precision)):
             compare(results[index], bounds, f"output {index}", inputs)
-    if not watched.regions:
+    if not watched.runs and not case.raises:
         raise Declined("the core leaves it no work")
+    return watched.runs
 
 
 def _decline_if_refused(graph: Graph, target: Target) -> None:

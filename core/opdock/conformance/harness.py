@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -17,7 +18,7 @@ from opdock.plugin.program import Launch, Program, StepTrace
 
 GUARD = 4 * ALIGNMENT
 # All ones is NaN in every float type. Each launch runs with both, so that an unwritten byte cannot be right twice.
-POISONS = (0xFF, 0x5A)
+POISONS = (0xFF, 0x3C)
 
 
 class Declined(Exception):  # noqa: N818 - an outcome, not a failure
@@ -33,19 +34,29 @@ def expect(condition: object, complaint: str) -> None:
         raise Violation(complaint)
 
 
+@dataclass(frozen=True)
+class Run:
+    """A launch of the tested backend, with the bytes that it read and wrote."""
+
+    backend: Backend
+    program: Program
+    launch: Launch
+    inputs: list[Array]
+    outputs: list[Array]
+
+
 class Watched(Backend):
     """To the core, a backend on host memory. With `misaligned`, buffers start one element past an aligned address."""
 
     def __init__(self, tested: Backend, *, misaligned: bool = False) -> None:
         super().__init__(tested.name, None)
         self.tested, self.misaligned = tested, misaligned
-        self.regions = 0
+        self.runs: list[Run] = []
 
     def refusal(self, node: Node, options: Options) -> str | None:
         return self.tested.refusal(node, options)
 
     def compile(self, graph: Graph, options: Options) -> Program:
-        self.regions += 1
         specs = [value.spec for value in (*graph.inputs, *graph.outputs)]
         input_count, program = len(graph.inputs), self.tested.compile(graph, options)
         for step in program.steps:
@@ -103,6 +114,8 @@ class _WatchedLaunch(Launch):
                 "or its work races",
             )
             hosted[count + index][:] = one
+        watched = self.program.backend
+        watched.runs.append(Run(watched.tested, self.program.program, self.launch, hosted[:count], first))
 
     def _run_poisoned(self, hosted: Sequence[Array], poison: int) -> list[Array]:
         watched, count = self.program.backend, self.program.input_count

@@ -15,8 +15,10 @@ import numpy as np
 
 from opdock.conformance import tolerances
 from opdock.conformance.bounds import Bounds
+from opdock.definitions.pointwise import widen
 from opdock.definitions.primitives import PRIMITIVES
-from opdock.ir.dtypes import FLOAT16, FLOAT32, FLOAT64, FLOATS, HALVES, Array, DType
+from opdock.definitions.views import move_axis
+from opdock.ir.dtypes import FLOAT16, FLOAT32, FLOAT64, FLOATS, HALVES, Array, DType, widened
 from opdock.ir.graph import Graph, Node, Value
 from opdock.ir.operator import Builder, as_tuple, find_operator
 from opdock.ir.source import SourceGraph
@@ -70,17 +72,18 @@ class _Reference:
         is_float = node.output.dtype in FLOATS
         if node.op in PRIMITIVES or node.op in tolerances.FUNCTIONS:
             return [self.pointwise(node, inputs)]
-        if node.op in tolerances.SELECTIONS or not any(v.dtype in FLOATS for v in (*node.inputs, *node.outputs)):
+        reads_floats = any(value.dtype in FLOATS for value in node.inputs)
+        if node.op in tolerances.SELECTIONS or not (reads_floats or (is_float and node.inputs)):
             return _at_both_ends(node, inputs)
         if node.op in tolerances.SUMS:
             return [self.summed(node, inputs)]
-        if node.op == "ReduceProd":
+        if node.op in tolerances.PRODUCTS:
             error = self.relative_error(_length(node), node.output.dtype)
             return [_at_both_ends(node, inputs)[0].widened(error + _relative_width(inputs[0]) * _length(node))]
+        if node.op == "DotProductAttention":
+            return [self.attended(node, inputs)]
         if parts := decomposition(node):
-            # A matrix unit takes attention's weights in the inputs' own type.
-            rounds_inside = node.op == "DotProductAttention" and node.output.dtype in HALVES
-            inner = replace(self, in_formula=is_float, coarse=node.output.dtype if rounds_inside else self.coarse)
+            inner = replace(self, in_formula=is_float, coarse=None if node.op in tolerances.ROWWISE else self.coarse)
             return inner.run(parts, [bounds for bounds, v in zip(inputs, node.inputs, strict=True) if v.known is None])
         return [
             result.widened(absolute=self.relative_error(tolerances.OTHERS, value.dtype) * _largest(result))
@@ -109,7 +112,7 @@ class _Reference:
         error = self.relative_error(self.epsilons(node), dtype)
         if node.op in tolerances.PERIODIC:
             width = np.nan_to_num(inputs[0].high - inputs[0].low)
-            return result.widened(error, self.relative_error(1, dtype) + np.minimum(width, 2) ** 2)
+            return result.widened(error, tolerances.epsilon(widened(dtype)) + np.minimum(width, 2) ** 2)
         return result.widened(error) if error else result
 
     def epsilons(self, node: Node) -> int:
@@ -128,9 +131,28 @@ class _Reference:
         if self.fast and len(inputs) == 2:
             error += tolerances.FAST_PRODUCTS * np.sqrt(_defined(node, [middle**2 for middle in middles])[0])
             error += tolerances.FAST_SCALING * math.sqrt(length) * math.prod(map(_largest, inputs))
-            result = result.freed(not all(np.isfinite(middle).all() for middle in middles))
+            # One scale may serve a whole row of a matrix, or a whole image.
+            shared = tuple(range(1, total.ndim)) if node.op == "Conv" else -1
+            result = result.freed(~np.isfinite(total).all(shared, keepdims=True) & ~np.isnan(result.low))
         overflowed = [np.isinf(bounds.magnitude) & (bounds.low != bounds.high) for bounds in inputs]
         return result.widened(absolute=error).freed(any(map(np.any, overflowed)) and ~np.isfinite(total))
+
+    def attended(self, node: Node, inputs: list[Bounds]) -> Bounds:
+        """Intervals would add up every weight's worst case. The weights err independently, so their squares add."""
+        dtype, (q, k, _, *masks) = node.output.dtype, (Value(value.dtype, value.shape) for value in node.inputs)
+        with Builder().building():
+            scaled = widen(q) @ move_axis(widen(k), -1, -2) * node.attributes["scale"]
+            graph = Graph((q, k, *masks), (sum(map(widen, masks), scaled),))
+        # A matrix unit takes the weights in the inputs' own type.
+        inner = replace(self, in_formula=True, coarse=dtype if dtype in HALVES else self.coarse)
+        (scores,), v = inner.run(graph, inputs[:2] + inputs[3:]), inputs[2]
+        weights = np.nan_to_num(find_operator("Softmax").evaluate([scores.middle], {})[0])
+        drift = np.expm1(scores.high / 2 - scores.low / 2) + inner.relative_error(tolerances.OTHERS, widened(dtype))
+        squares = np.where(weights > 0, weights * (drift + self.fast * tolerances.FAST_PRODUCTS / 3), 0) ** 2
+        (exact,), length = _defined(node, [bounds.middle for bounds in inputs]), weights.shape[-1]
+        error = 3 * np.sqrt(squares @ v.magnitude**2 + squares.sum(-1, keepdims=True) * exact**2)
+        error += weights @ ((v.high - v.low) / 2 + tolerances.summation_error(length, dtype) * v.magnitude)
+        return Bounds.exactly(exact).widened(absolute=error)
 
 
 def decomposition(node: Node) -> Graph | None:
@@ -168,11 +190,11 @@ def _length(node: Node) -> int:
     x, last = node.inputs[0], node.inputs[-1]
     if node.op == "MatMul":
         return int(x.shape[-1])
-    if "Conv" in node.op:
+    if node.op == "Conv":
         return int(last.size) // int(node.output.shape[1])
     if node.op == "SumPool":
         return int(math.prod(node.attributes["kernel_shape"]))
-    return int(max(x.shape)) if node.op == "CumSum" else int(x.size) // int(node.output.size)
+    return int(max(x.shape)) if node.op.startswith("Cum") else int(x.size) // int(node.output.size)
 
 
 def _largest(bounds: Bounds) -> float:

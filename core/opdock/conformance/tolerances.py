@@ -2,9 +2,7 @@
 
 import math
 
-import ml_dtypes
-
-from opdock.ir.dtypes import DType, widened
+from opdock.ir.dtypes import DType, limits, widened
 
 # In epsilons of the result. They are the limits of OpenCL C's full profile, or a little over.
 FUNCTIONS = {"Exp": 4, "Expm1": 8, "Log": 4, "Log1p": 8, "Sin": 4, "Cos": 4, "Atan": 5, "Tanh": 8, "Erf": 16, "Pow": 16}
@@ -16,12 +14,19 @@ ARITHMETIC = frozenset({"Add", "Sub", "Mul", "Div", "Sqrt"})
 FORMULA_STEP = 2
 
 # These only choose among their inputs' elements.
-SELECTIONS = frozenset({"Reshape", "Reindex", "Concat", "Pad", "Gather", "ReduceMax", "ReduceMin", "MaxPool"})
+SELECTIONS = frozenset(
+    {"Reshape", "Reindex", "Concat", "Pad", "Gather", "ReduceMax", "ReduceMin", "MaxPool", "TopIndices"}
+)
 
 # These add up their input's elements, or products of their two inputs' elements.
-SUMS = frozenset({"ReduceSum", "SumPool", "CumSum", "MatMul", "Conv", "ConvTranspose"})
+SUMS = frozenset({"ReduceSum", "SumPool", "CumSum", "MatMul", "Conv"})
+# These multiply their input's elements, and may be off by an epsilon for each.
+PRODUCTS = frozenset({"ReduceProd", "CumProd"})
 
-# For an operator with a NumPy definition alone, in epsilons of its largest result.
+# Their sums stay in float32 even under precision="fast", since a row's squares overflow float16.
+ROWWISE = frozenset({"Softmax", "Normalize", "ReduceMean"})
+
+# For an operator with a NumPy definition alone, in epsilons of its largest result; and for each weight of attention.
 OTHERS = 32
 
 # Under precision="fast": of the root of the sum of the squared products, and of the largest possible product.
@@ -29,7 +34,7 @@ FAST_PRODUCTS, FAST_SCALING = 2.0**-6, 2.0**-14
 
 
 def epsilon(dtype: DType) -> float:
-    return float(ml_dtypes.finfo(dtype).eps)
+    return float(limits(dtype).eps)
 
 
 def relative_error(epsilons: float, dtype: DType) -> float:

@@ -56,7 +56,7 @@ class Registry:
 
     def add(self, name: str, package: str, load: Any) -> Plugin:
         """Registers the module that `load()` returns. A failure is kept as the plugin's `problem`."""
-        plugin = Plugin(name, package)
+        plugin, before = Plugin(name, package), set(OPERATORS)
         try:
             if rival := next((other for other in self.plugins if other.name == name), None):
                 raise BackendError(f"the name {name!r} is already taken by the package {rival.package}")
@@ -64,11 +64,15 @@ class Registry:
             if (version := getattr(plugin.module, "OPDOCK_CONTRACT", None)) != hooks.CONTRACT:
                 raise BackendError(f"its OPDOCK_CONTRACT is {version!r}, and this opdock needs {hooks.CONTRACT}")
             self._manager.register(plugin.module, name)
-            before = set(OPERATORS)
+            self._manager.check_pending()
             self._call(plugin, "opdock_operators")
-            plugin.operators = OPERATORS.keys() - before
+            plugin.operators = _defined_since(before)
         except (Exception, SystemExit) as error:
             plugin.problem = _describe(error)
+            if plugin.module is not None and self._manager.get_plugin(name) is plugin.module:
+                self._manager.unregister(plugin.module)
+            for op in _defined_since(before):
+                del OPERATORS[op]
         self.plugins.append(plugin)
         self._tables.clear()
         return plugin
@@ -80,6 +84,12 @@ class Registry:
     def _provides_backend(self, plugin: Plugin) -> bool:
         return any(hook.plugin is plugin.module for hook in self._manager.hook.opdock_backend.get_hookimpls())
 
+    def _backend_class(self, plugin: Plugin) -> type[Backend]:
+        offered = self._call(plugin, "opdock_backend")
+        if not (isinstance(offered, type) and issubclass(offered, Backend)):
+            raise BackendError(f"its opdock_backend hook returned {offered!r}, not a subclass of Backend")
+        return offered
+
     def describe(self) -> list[BackendInfo]:
         described = []
         for plugin in self.plugins:
@@ -87,7 +97,7 @@ class Registry:
                 described.append(BackendInfo(plugin.name, plugin.package, problem=plugin.problem))
             elif self._provides_backend(plugin):
                 try:
-                    devices = tuple(self._call(plugin, "opdock_backend").devices())
+                    devices = tuple(self._backend_class(plugin).devices())
                     described.append(BackendInfo(plugin.name, plugin.package, devices))
                 except (Exception, SystemExit) as error:
                     described.append(BackendInfo(plugin.name, plugin.package, problem=_describe(error)))
@@ -102,7 +112,7 @@ class Registry:
                     name, "backend", [p for p in self.plugins if p.problem or self._provides_backend(p)]
                 )
                 try:
-                    self._opened[address] = self._call(plugin, "opdock_backend")(name, device or None)
+                    self._opened[address] = self._backend_class(plugin)(name, device or None)
                 except (Exception, SystemExit) as error:
                     raise BackendError(f"the backend {address!r} cannot be used: {_describe(error)}") from error
             return self._opened[address]
@@ -150,6 +160,11 @@ class Registry:
         except (Exception, SystemExit) as error:
             raise BackendError(f"the plugin {plugin.name!r} failed to list its kernels: {_describe(error)}") from error
         return kernels
+
+
+def _defined_since(before: set[str]) -> set[str]:
+    """A plugin may be the first to import some of the core's own definitions, which does not make them its."""
+    return {op for op in OPERATORS.keys() - before if not OPERATORS[op].build.__module__.startswith("opdock.")}
 
 
 def _describe(error: BaseException) -> str:

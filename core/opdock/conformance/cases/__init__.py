@@ -4,14 +4,25 @@ from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
 from opdock.conformance.case import Case
-from opdock.conformance.cases import fused, movement, pointwise, products, quantized, reductions
+from opdock.conformance.cases import (
+    composites,
+    fused,
+    launches,
+    movement,
+    pointwise,
+    products,
+    quantized,
+    reductions,
+    runtime,
+)
 from opdock.errors import InputError
 from opdock.plugin.discovery import registry
 
 
 def all_cases() -> list[Case]:
     registry()  # plugins define operators
-    return [case for family in (pointwise, reductions, products, quantized, movement, fused) for case in family.cases()]
+    families = (pointwise, reductions, products, quantized, movement, composites, fused, launches, runtime)
+    return [case for family in families for case in family.cases()]
 
 
 def select(cases: Sequence[Case], patterns: Sequence[str]) -> list[Case]:

@@ -4,11 +4,10 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from opdock.conformance.case import Call, Data, Fill, Operand, ordinary
-from opdock.ir.dtypes import BOOL, INTEGERS, DType
+from opdock.ir.dtypes import BOOL, INTEGERS, DType, limits
 
 
 def transposed(data: Data) -> Operand:
@@ -57,10 +56,10 @@ def edge_values(dtype: DType) -> list[Any]:
     if dtype == BOOL:
         return [False, True]
     if dtype in INTEGERS:
-        limits = np.iinfo(dtype)
-        around = [0, 1, 2, 3, 7, -1, -2, -7, limits.bits - 1, limits.bits, limits.max // 2 + 1, limits.max - 1]
-        return [limits.min, limits.min + 1, limits.max, *(number for number in around if number >= limits.min)]
-    floats = ml_dtypes.finfo(dtype)
+        whole = limits(dtype)
+        around = [0, 1, 2, 3, 7, -1, -2, -7, whole.bits - 1, whole.bits, whole.max // 2 + 1, whole.max - 1]
+        return [whole.min, whole.min + 1, whole.max, *(number for number in around if number >= whole.min)]
+    floats = limits(dtype)
     sizes = [0, float(floats.tiny), 1e-4, 0.5 - float(floats.eps) / 4, 0.5, 1, 1.5, 2, 2.5, 3, 20, 100, 1000]
     return [np.nan, *(sign * float(size) for size in (*sizes, floats.max, np.inf) for sign in (1, -1))]
 

@@ -88,6 +88,12 @@ def _matrix_cases(dtype: DType) -> Iterator[Case]:
     yield case(Call("Gemm", *inputs, transA=1, alpha=0.5, beta=-2.0), dtype, "scaled")
 
 
+def _one_nan(rng: np.random.Generator, shape: tuple[int, ...], dtype: DType) -> Any:
+    images = ordinary(rng, shape, dtype)
+    images[0, 5, 3, 4] = np.nan
+    return images
+
+
 def _convolution_cases(dtype: DType) -> Iterator[Case]:
     for name, (shape, filters, attributes) in CONVOLUTIONS.items():
         x, bias = Data(dtype, shape), Data(dtype, filters[:1], constant=True)
@@ -96,7 +102,7 @@ def _convolution_cases(dtype: DType) -> Iterator[Case]:
     x, w = Data(dtype, (2, 32, 7, 9)), Data(dtype, (32, 32, 3, 3), constant=True)
     for name, layout in (LAYOUTS | {"channels-last": channels_last}).items():
         yield case(Call("Conv", layout(x), w, pads=[1] * 4), dtype, name)
-    yield case(Call("Conv", Data(dtype, x.shape, sprinkled(np.nan)), w, pads=[1] * 4), dtype, "nan")
+    yield case(Call("Conv", Data(dtype, x.shape, _one_nan), w, pads=[1] * 4), dtype, "nan")
     sizes = ({"n": 1, "h": 8, "w": 9}, {"n": 2, "h": 3, "w": 20}, {"n": 1, "h": 1, "w": 1})
     for stride in (1, 2):
         call = Call("Conv", Data(dtype, ("n", 32, "h", "w")), w, pads=[1] * 4, strides=[stride] * 2)
@@ -104,7 +110,7 @@ def _convolution_cases(dtype: DType) -> Iterator[Case]:
 
 
 def _causal(hidden: float) -> Fill:
-    return lambda _, shape, __: np.where(np.tri(*shape, shape[1] - shape[0], bool), 0, hidden)
+    return lambda _, shape, __: np.where(np.tri(shape[0], shape[1], shape[1] - shape[0], bool), 0, hidden)
 
 
 def _attention_cases(dtype: DType) -> Iterator[Case]:
