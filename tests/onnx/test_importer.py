@@ -98,7 +98,7 @@ def test_a_function_has_its_own_opset():
     assert_same(y, np.exp(x) / np.exp(x).sum((1, 2), keepdims=True))
 
 
-@pytest.mark.parametrize("op", ["HardSwish", "Gelu"])
+@pytest.mark.parametrize("op", ["HardSwish", "LogSoftmax"])
 def test_onnx_function_bodies_stand_in_for_missing_definitions(op, monkeypatch):
     monkeypatch.delitem(OPERATORS, op)
     net = Net()
