@@ -59,14 +59,32 @@ def _is_literal(value: Value) -> bool:
     )  # fmt: skip
 
 
+def _side_branches(graph: Graph, kernels: Mapping[Node, Kernel | None]) -> set[Value]:
+    """Where the epilogues of two kernels meet, the earlier one ends at its narrowest value."""
+    branch_of: dict[Value, tuple[int, Value]] = {}  # the serial of its anchor, and that narrowest value so far
+    ends = set()
+    for node in graph.nodes:
+        kernel, result = kernels[node], node.output
+        if kernel is not None and kernel.fuses:
+            branch_of[result] = node.serial, result
+        elif kernel is not None and kernel.op == POINTWISE:
+            private = {v for v in node.inputs if v in branch_of and v.shape == result.shape and len(graph.readers[v]) == 1}
+            if private:
+                *earlier, (serial, narrowest) = sorted(map(branch_of.__getitem__, private), key=lambda pair: pair[0])
+                ends.update(value for _, value in earlier)
+                branch_of[result] = serial, min(result, narrowest, key=lambda value: value.dtype.itemsize)
+    return ends
+
+
 def fuse(graph: Graph, kernels: Mapping[Node, Kernel | None]) -> list[Group]:
     """Groups in running order. A value joins a group only if nothing outside it reads that value."""
     groups: list[Group] = []
     group_of: dict[Node | None, Group] = {}
+    ends = _side_branches(graph, kernels)
     for node in reversed(graph.nodes):
         kernel = kernels[node]
         homes = {group_of.get(reader) for reader in graph.readers[node.output]}
-        home = homes.pop() if len(homes) == 1 else None
+        home = homes.pop() if len(homes) == 1 and node.output not in ends else None
         if home and not (node.output in home.leaves and home.outputs[0].shape == node.output.shape):
             home = None
         if kernel is not None and kernel.op == POINTWISE:

@@ -7,15 +7,18 @@ from opdock.definitions.attention import dot_product_attention
 from opdock.definitions.normalization import normalize
 from opdock.definitions.pointwise import gelu
 from opdock.definitions.views import move_axis, permutation, with_shape
-from opdock.graph.quantized import integer_product
+from opdock.graph.narrowing import narrowed
+from opdock.graph.quantized import constant_weights, integer_pool, integer_product, round_trip
 from opdock.graph.rewrite import rewrite
+from opdock.graph.transposes import sink_transpose
 from opdock.ir.dtypes import FLOATS
 from opdock.ir.graph import Graph, Node, Value
 
 
 def recognise(graph: Graph) -> Graph:
     graph = rewrite(graph, _batched_transpose, _batched_product)
-    return rewrite(graph, _normalization, _gelu, _attention, integer_product)
+    graph = rewrite(graph, _normalization, _gelu, _attention, integer_product, integer_pool, round_trip)
+    return narrowed(rewrite(graph, constant_weights, sink_transpose))
 
 
 def _either_order(value: Value, op: str) -> Iterator[tuple[Value, Value]]:
