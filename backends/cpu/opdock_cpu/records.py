@@ -96,7 +96,7 @@ class Tiler(NamedTuple):
     word: Word  # the bytes in one sum, and in the inputs of one step along the depth
 
 
-class Tile(NamedTuple):
+class Tiles(NamedTuple):
     """`sums[rows, vectors] (+)= left[rows, taps * depth] @ panel[taps * depth, vectors]`."""
 
     rows: Word

@@ -11,7 +11,7 @@ from opdock.plugin import Array, Dim, DType, HostBuffer, Options, Value, dims
 from opdock_cpu.kernels.base import evenly
 from opdock_cpu.native.machine import host
 from opdock_cpu.records import Tiler
-from opdock_cpu.vector.tile import Format, tile
+from opdock_cpu.vector.tile import Format, tiles
 
 HUGE_PAGE = 1 << 21
 
@@ -24,7 +24,7 @@ def panel_width(form: Format, columns: Dim) -> int:
 
 
 def tiler(form: Format, width: int) -> Tiler:
-    return Tiler(tile(form), host().tile_rows, host().lanes(form.total), width, form.total.itemsize)
+    return Tiler(tiles(form), host().tile_rows, host().lanes(form.total), width, form.total.itemsize)
 
 
 class _Pages:

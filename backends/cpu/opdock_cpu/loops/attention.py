@@ -5,9 +5,9 @@ their products, which a tile reads where they lie, and only the few queries are 
 """
 
 from opdock_cpu.loops.memory import address_of, call, ceil_divide, item, nest, read, stack_words
-from opdock_cpu.loops.product import list_starts, run_tiles
+from opdock_cpu.loops.product import list_starts
 from opdock_cpu.loops.spaces import locate
-from opdock_cpu.records import Attention, Space, Task, Tile, Tiler, Weighing
+from opdock_cpu.records import Attention, Space, Task, Tiler, Tiles, Weighing
 
 
 @nest
@@ -37,11 +37,11 @@ def attend(address: int) -> None:
 
     for key in range(0, given.keys, given.keys_per_block):
         keys = min(given.keys_per_block, given.keys - key)
-        scoring = Tile(
+        scoring = Tiles(
             keys, vectors, key_starts, key * k_step, word, no_taps, 1, given.depth, queries, step, scores, step, 0,
             scores, 0,
         )  # fmt: skip
-        run_tiles(tiler, scoring)
+        call(tiler.code, scoring)
         masks, mask_step = mask + first * mask_query_step + key * given.mask_key_step, given.mask_key_step
         if given.transposes_mask:
             call(given.transpose, (keys, columns, 0, turned_mask, step, 0, masks, word, mask_query_step))
@@ -50,10 +50,10 @@ def attend(address: int) -> None:
             given.weigh,
             Weighing(keys, columns, step, scores, running, outputs, given.width, int(key == 0), masks, mask_step),
         )
-        mixing = Tile(
+        mixing = Tiles(
             given.width, vectors, feature_starts, key * v_step, v_step, no_taps, 1, keys, scores, step, outputs, step,
             int(key > 0), scores, 0,
         )  # fmt: skip
-        run_tiles(tiler, mixing)
+        call(tiler.code, mixing)
     call(given.finish, Weighing(0, columns, step, scores, running, outputs, given.width, 0, 0, 0))
     call(given.transpose, (columns, given.width, 0, y + first * y_step, y_step, 0, outputs, word, step))

@@ -7,28 +7,15 @@ at the corner of each window, and its depth runs through a list of taps.
 
 from opdock_cpu.loops.memory import call, ceil_divide, item, nest, peek, poke, read, stack_words
 from opdock_cpu.loops.spaces import apply, block_of, locate
-from opdock_cpu.records import Product, Space, Task, Tile, Tiler
+from opdock_cpu.records import Product, Space, Task, Tiler, Tiles
 
 CACHE_LINE = 64
+TILES_PER_EPILOGUE = 4  # enough to spread the cost of a call, and their sums still lie in the first-level cache
 
 
 @nest
 def whole_lines(size: int) -> int:
     return (size + CACHE_LINE - 1) & -CACHE_LINE
-
-
-@nest
-def run_tile(tiler: Tiler, whole: Tile, row: int, sums: int) -> None:
-    """The tile of `whole` that starts at this row. Each prefetches its share of what is upcoming."""
-    upcoming = whole.upcoming + row // tiler.rows * whole.tap_count * whole.depth * whole.upcoming_step
-    rows, starts = min(tiler.rows, whole.rows - row), whole.starts + 8 * row
-    call(tiler.code, (rows, whole.vectors, starts, *whole[3:10], sums, *whole[11:13], upcoming, whole.upcoming_step))
-
-
-@nest
-def run_tiles(tiler: Tiler, whole: Tile) -> None:
-    for row in range(0, whole.rows, tiler.rows):
-        run_tile(tiler, whole, row, whole.sums + row * whole.sums_step)
 
 
 @nest
@@ -57,10 +44,10 @@ def multiply(address: int) -> None:
     first_row, rows, first_column, columns = block_of(number, given.rows, given.columns, per_task)
     first_row += matrix * given.rows
 
-    step = tiler.width * tiler.word
+    step, group = tiler.width * tiler.word, TILES_PER_EPILOGUE * tiler.rows
     starts = task.scratch
     sums = starts + whole_lines(8 * rows)
-    packed = sums + max(rows, tiler.rows) * step
+    packed = sums + rows * step
     listed = 0
     while listed < rows:
         run = min(locate(read(Space, given.left), task.frame, first_row + listed, 0, found), rows - listed)
@@ -88,14 +75,14 @@ def multiply(address: int) -> None:
                     upcoming = panel + taps * depth * step
                     if is_last and column + width == (first_column + columns if task.is_last else given.columns):
                         upcoming = after_last_panel(task, given.following, right)
-                whole = Tile(
-                    rows, ceil_divide(width, tiler.lanes), starts, start * tiler.word, tiler.word,
-                    given.taps + 8 * tap, taps, depth, panel, step, sums, step, int(passed > 0),
-                    upcoming, prefetch_step(tiler, rows),
-                )  # fmt: skip
-                for row in range(0, rows, tiler.rows):
-                    tile_sums = sums + row * step if in_blocks else sums
-                    run_tile(tiler, whole, row, tile_sums)
+                ahead = prefetch_step(tiler, rows)
+                for row in range(0, rows, group):
+                    count, kept = min(group, rows - row), sums + row * step if in_blocks else sums
+                    these = Tiles(
+                        count, ceil_divide(width, tiler.lanes), starts + 8 * row, start * tiler.word, tiler.word,
+                        given.taps + 8 * tap, taps, depth, panel, step, kept, step, int(passed > 0), upcoming, ahead,
+                    )  # fmt: skip
+                    call(tiler.code, these)
+                    upcoming += TILES_PER_EPILOGUE * taps * depth * ahead
                     if is_last:
-                        block = first_row + row, min(tiler.rows, rows - row), column, width
-                        apply(given.epilogue, 0, outputs, task.frame, block, tile_sums, step)
+                        apply(given.epilogue, 0, outputs, task.frame, (first_row + row, count, column, width), kept, step)

@@ -1,9 +1,9 @@
 """A 3 x 3 convolution as 16 products. A task transforms a few patches, multiplies and transforms back, all in cache."""
 
 from opdock_cpu.loops.memory import address_of, call, ceil_divide, item, nest, read, stack_words
-from opdock_cpu.loops.product import CACHE_LINE, after_last_panel, list_starts, prefetch_step, run_tiles, whole_lines
+from opdock_cpu.loops.product import CACHE_LINE, after_last_panel, list_starts, prefetch_step, whole_lines
 from opdock_cpu.loops.spaces import apply, block_of, locate
-from opdock_cpu.records import Planes, Space, Task, Tile, Tiler, Winograd
+from opdock_cpu.records import Planes, Space, Task, Tiler, Tiles, Winograd
 
 
 @nest
@@ -39,11 +39,11 @@ def convolve_patches(address: int) -> None:
             upcoming = panel + plane_bytes
             if plane == 15 and column + width == (first_column + columns if task.is_last else given.columns):
                 upcoming = after_last_panel(task, given.following, given.weights)
-            whole = Tile(
+            whole = Tiles(
                 rows, ceil_divide(width, tiler.lanes), starts, plane * input_plane, tiler.word, no_taps, 1,
                 given.channels, panel, step, sums + plane * sums_plane, step, 0, upcoming, prefetch_step(tiler, rows),
             )  # fmt: skip
-            run_tiles(tiler, whole)
+            call(tiler.code, whole)
         done = 0
         while done < rows:
             line, across = divmod(first_row + done, patches_across)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from opdock.plugin import DType
 from opdock.ir.dtypes import INT8, INT16, INT32, INT64, UINT8
 from opdock_cpu.native.linker import generated
-from opdock_cpu.records import Tile
+from opdock_cpu.records import Tiles
 from opdock_cpu.vector.code import Code, Lanes, Variable, llvm_type
 
 
@@ -48,20 +48,23 @@ def _dot(total: Lanes, a: Lanes, b: Lanes, form: Format) -> Lanes:
 
 
 @generated
-def tile(code: Code, form: Format) -> None:
-    """One branch for each number of rows and vectors, so that the edges of a matrix waste nothing."""
-    given, machine = Tile(*code.arguments(len(Tile._fields))), code.machine
-    shapes = itertools.product(range(1, machine.tile_rows + 1), range(1, machine.tile_vectors + 1))
-    for shape in code.cases(given.rows * 8 + given.vectors, [rows * 8 + vectors for rows, vectors in shapes]):
-        _multiply(code, given, form, *divmod(shape, 8))
+def tiles(code: Code, form: Format) -> None:
+    """One branch for each number of rows and vectors in a tile, so that the edges of a matrix waste nothing."""
+    given, machine = Tiles(*code.arguments(len(Tiles._fields))), code.machine
+    upcoming = Variable(given.upcoming)
+    for vectors in code.cases(given.vectors, range(1, machine.tile_vectors + 1)):
+        with code.loop(0, given.rows, machine.tile_rows) as first:
+            for rows in code.cases((given.rows - first).at_most(machine.tile_rows), range(1, machine.tile_rows + 1)):
+                here = given._replace(starts=given.starts + first * 8, sums=given.sums + first * given.sums_step)
+                _tile(code, here, form, rows, vectors, upcoming)
 
 
-def _multiply(code: Code, given: Tile, form: Format, rows: int, vectors: int) -> None:
+def _tile(code: Code, given: Tiles, form: Format, rows: int, vectors: int, upcoming: Variable) -> None:
     lanes, width = code.machine.lanes(form.total), code.machine.vector_bytes
-    places = {(row, n): given.sums_step * row + n * width for row in range(rows) for n in range(vectors)}
+    places = list(itertools.product(range(rows), range(vectors)))
     sums = {place: Variable(code.constant(0, form.total, lanes)) for place in places}
     starts = [code.load(given.starts, 8 * row, INT64) for row in range(rows)]
-    panel, upcoming = Variable(given.panel), Variable(given.upcoming)
+    panel = Variable(given.panel)
     with code.loop(0, given.tap_count) as tap:
         offset = Variable(given.left + code.load(given.taps, tap * 8, INT64))
         with code.loop(0, given.depth):
@@ -74,8 +77,9 @@ def _multiply(code: Code, given: Tile, form: Format, rows: int, vectors: int) ->
             offset.value += given.left_step
             panel.value += given.panel_step
             upcoming.value += given.upcoming_step
+    lines = [given.sums + given.sums_step * row for row in range(rows)]
     with code.when(given.accumulates > 0):  # last, so that each block's rounding errors stay its own
-        for place, at in places.items():
-            sums[place].value += code.load(given.sums, at, form.total, lanes)
-    for place, at in places.items():
-        code.store(given.sums, at, sums[place].value)
+        for row, n in places:
+            sums[row, n].value += code.load(lines[row], n * width, form.total, lanes)
+    for row, n in places:
+        code.store(lines[row], n * width, sums[row, n].value)
