@@ -1,6 +1,6 @@
 """Finds the lines of a text file that are closest in meaning to a question, with MiniLM.
 
-pip install '.[hub]' tokenizers
+pip install '.[hub]' 'tokenizers>=1'
 python examples/sentence_search.py "How do I find a wrong layer?" README.md
 """
 
@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 from huggingface_hub import hf_hub_download
-from tokenizers import Tokenizer
+from tokenizers import CompiledTokenizer, Padding, Tokenizer, Truncation
 
 import opdock
 
@@ -20,14 +20,13 @@ MAX_TOKENS = 256
 BATCH = 32
 
 
-def load_tokenizer() -> Tokenizer:
+def load_tokenizer() -> CompiledTokenizer:
     tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json"))
-    tokenizer.enable_padding()
-    tokenizer.enable_truncation(MAX_TOKENS)
-    return tokenizer
+    tokenizer.padding, tokenizer.truncation = Padding(), Truncation(max_length=MAX_TOKENS)
+    return tokenizer.compile()
 
 
-def embed(model: opdock.Model, tokenizer: Tokenizer, sentences: Sequence[str]) -> np.ndarray:
+def embed(model: opdock.Model, tokenizer: CompiledTokenizer, sentences: Sequence[str]) -> np.ndarray:
     """A unit vector for each sentence: the mean over its tokens."""
     encoded = tokenizer.encode_batch(list(sentences))
     ids, mask = np.array([item.ids for item in encoded]), np.array([item.attention_mask for item in encoded])

@@ -1,6 +1,6 @@
 """Answers a question with SmolLM2, one token at a time, with a key-value cache.
 
-pip install '.[hub]' tokenizers torch transformers onnxscript
+pip install '.[hub]' 'tokenizers>=1' torch transformers onnxscript
 python benchmarks/export.py smollm_step.onnx
 python examples/text_generation.py smollm_step.onnx "Why is the sky blue?"
 """
@@ -46,16 +46,13 @@ def main() -> None:
     parser.add_argument("--precision", choices=["exact", "fast"])
     arguments = parser.parse_args()
 
-    tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json"))
+    tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json")).compile()
     model = opdock.load(arguments.model, backend=arguments.backend, precision=arguments.precision)
     prompt = tokenizer.encode(CHAT.format(arguments.question)).ids
-    answer, shown, marks = [], "", []
+    stream, marks = tokenizer.decode_stream(), []
     for token in islice(generate(model, prompt, tokenizer.token_to_id(END)), arguments.tokens):
-        answer.append(token)
         marks.append(time.perf_counter())
-        text = tokenizer.decode(answer).rstrip("\N{REPLACEMENT CHARACTER}")  # a character may take several tokens
-        print(text[len(shown) :], end="", flush=True)
-        shown = text
+        print(stream.step(token) or "", end="", flush=True)
     print()
     if len(marks) > 1:
         print(f"{1 / np.median(np.diff(marks)):.0f} tokens a second", file=sys.stderr)
