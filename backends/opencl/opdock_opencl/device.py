@@ -2,22 +2,20 @@
 
 from __future__ import annotations
 
-import hashlib
 import itertools
 import os
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-import platformdirs
 import pyopencl as cl
 from pyopencl.tools import ImmediateAllocator, MemoryPool
 
 from opdock.plugin import Array, BackendError, Buffer, as_bytes
+from opdock_opencl import storage
 from opdock_opencl.source import Code, link
 from opdock_opencl.tiling import Tiling
 
@@ -87,9 +85,7 @@ class Device:
         self.description = f"{self.name} ({'GPU' if _is_gpu(handle) else 'CPU'}, {handle.version.strip()})"
         self.has_float64 = "cl_khr_fp64" in handle.extensions.split()
         self.largest_buffer, self.largest_group = handle.max_mem_alloc_size, handle.max_work_group_size
-        identity = repr((handle.platform.name, handle.name, handle.driver_version, handle.max_compute_units))
-        caches = Path(os.environ.get("OPDOCK_CACHE") or platformdirs.user_cache_path("opdock"))
-        self.folder = caches / "opencl" / hashlib.blake2b(identity.encode(), digest_size=8).hexdigest()
+        self.folder = storage.folder_of(handle)
         self.tiling_file = self.folder / "tiling.json"
         self.tiling = self._chosen_tiling()
         self._programs: dict[str, cl.Program] = {}
@@ -122,16 +118,14 @@ class Device:
             raise BackendError(f"the OpenCL driver of {self.name} gives wrong results. {_INSTALL}")
 
     def _compile(self, text: str) -> cl.Program:
-        """PyOpenCL keeps the binary on disk, except for drivers that do so themselves."""
         options = ["-cl-std=CL1.2", "-w"]
         if self.handle.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
             options.append("-cl-fp32-correctly-rounded-divide-sqrt")
         try:
-            (program := cl.Program(self.context, text)).build(options, cache_dir=str(self.folder / "binaries"))
+            return storage.build(self.context, text, options, self.folder)
         except cl.Error as error:
             advice = _INSTALL if text is _PROBE else 'Update the driver, or use backend="cpu"'
             raise BackendError(f"the OpenCL driver of {self.name} cannot compile. {advice}.\n{error}") from error
-        return program
 
     def kernels(self, codes: Iterable[Code]) -> list[cl.Kernel]:
         """A kernel object of its own for each. New ones are built together, since every build has a fixed cost."""

@@ -29,6 +29,7 @@ from opdock.plugin import (
     blame,
     dtypes,
     index_error,
+    overwritable,
 )
 from opdock_opencl.device import Device, DeviceBuffer, driver_calls
 from opdock_opencl.kernels.base import OpenClKernel
@@ -44,6 +45,7 @@ _SERIALS = itertools.count()
 class OpenClProgram(Program):
     def __init__(self, device: Device, tiling: Tiling, steps: Sequence[Step], options: Options) -> None:
         self.device, self.steps = device, [StepInfo.of(step) for step in steps]
+        self.in_place = overwritable(steps)
         self.outputs = [step.outputs for step in steps]
         fault = View.allocate(dtypes.INT64, (4,))
         context = Context(tiling, options, device.upload, fault, 0)
@@ -52,7 +54,7 @@ class OpenClProgram(Program):
             for number, step in enumerate(steps)
             for dispatch in cast(OpenClKernel, step.kernel).dispatches(step, replace(context, step_number=number))
         ]
-        uses: list[list[Allocation]] = [[view.allocation for view in step.outputs] for step in steps]
+        uses = [[view.allocation for view in step.outputs] for step in steps]
         for number, dispatch in self.dispatches:
             uses[number] += [pointer.place for pointer in dispatch.pointers if isinstance(pointer.place, Allocation)]
         self.fault = fault if any(fault.allocation in step for step in uses) else None
@@ -74,7 +76,6 @@ class OpenClProgram(Program):
 class _Call:
     """A dispatch at fixed sizes. Each place is a constant or the number of one of a run's memories, with an offset."""
 
-    step: int
     kernel: cl.Kernel
     places: list[tuple[DeviceBuffer | int, int]]
     memories: frozenset[int]
@@ -104,10 +105,10 @@ class OpenClLaunch(Launch):
             self._slots.append((len(self._chunks) - 1, self._chunks[-1]))
             self._chunks[-1] += end - start
         self.workspace_size = self._chunks[0]
-        self._calls = [
-            self._call(step, dispatch, kernel)
-            for (step, dispatch), kernel in zip(program.dispatches, program.kernels, strict=True)
-        ]
+        self._calls_by_step: list[list[_Call]] = [[] for _ in program.steps]
+        for (step, dispatch), kernel in zip(program.dispatches, program.kernels, strict=True):
+            self._calls_by_step[step].append(self._call(step, dispatch, kernel))
+        self._calls = list(itertools.chain.from_iterable(self._calls_by_step))
 
     def _place(self, allocation: Allocation, offset: int) -> tuple[int, int]:
         if allocation.argument is not None:
@@ -131,7 +132,7 @@ class OpenClLaunch(Launch):
         packed = struct.pack(f"{len(dispatch.literals)}Q{len(numbers)}i0Q", *dispatch.literals, *numbers)
         memories = frozenset(place for place, _ in places if isinstance(place, int))
         items = sizes[dispatch.groups] * dispatch.group
-        return _Call(step, kernel, places, memories, packed, (items,), (dispatch.group,))
+        return _Call(kernel, places, memories, packed, (items,), (dispatch.group,))
 
     def _memories(self, buffers: Sequence[Buffer], workspace: Buffer) -> list[DeviceBuffer]:
         return cast(list[DeviceBuffer], [workspace, *map(self.device.allocate, self._chunks[1:]), *buffers])
@@ -195,21 +196,18 @@ class OpenClLaunch(Launch):
 
     def trace(self, buffers: Sequence[Buffer], workspace: Buffer, *, capture: bool = False) -> list[StepTrace]:
         with driver_calls(), self.device.timed_queue() as queue:
-            memories, events, captured = self._memories(buffers, workspace), [], []
+            memories, captured = self._memories(buffers, workspace), []
+            events: list[list[cl.Event]] = []
             self._clear_fault(queue, memories)
-            for step, calls in itertools.groupby(self._calls, lambda call: call.step):
-                events.append(self._enqueue(queue, memories, list(calls)))
+            for calls, outputs in zip(self._calls_by_step, self.program.outputs, strict=True):
+                events.append(self._enqueue(queue, memories, calls) or [cl.enqueue_marker(queue)])
                 if capture:
                     queue.finish()
-                captured.append(tuple(self._read(view, memories) for view in self.program.outputs[step] if capture))
+                captured.append(tuple(self._read(view, memories) for view in outputs if capture))
             self._finish(queue, memories, events[-1][-1])
-            origin = events[0][0].profile.start
-            return [
-                StepTrace(
-                    (own[0].profile.start - origin) / 1e9, (own[-1].profile.end - own[0].profile.start) / 1e9, kept
-                )
-                for own, kept in zip(events, captured, strict=True)
-            ]
+            spans = np.array([(own[0].profile.start, own[-1].profile.end) for own in events])
+        seconds = ((spans - spans[0, 0]) / 1e9).tolist()
+        return [StepTrace(start, end - start, kept) for (start, end), kept in zip(seconds, captured, strict=True)]
 
     def _read(self, view: View, memories: Sequence[DeviceBuffer]) -> Array:
         part, itemsize = self._part(view, memories), view.dtype.itemsize

@@ -37,8 +37,8 @@ _ON_FLOATS = {
     "Neg": "-a",
     "Abs": "fabs(a)",
     "Round": "rint(a)",
-    "Max": "(a > b) | (a != a) ? a : b",
-    "Min": "(a < b) | (a != a) ? a : b",
+    "Max": "((a > b) | (a != a)) ? a : b",
+    "Min": "((a < b) | (a != a)) ? a : b",
 }
 # Signed overflow is undefined in C, so what may overflow is done on the bits.
 _ON_INTEGERS = {

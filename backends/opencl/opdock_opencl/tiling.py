@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import json
-import os
-import tempfile
 from contextlib import suppress
 from dataclasses import asdict, astuple, dataclass, replace
 from pathlib import Path
@@ -86,8 +84,5 @@ class Tiling:
             return tiling if tiling.is_valid(largest_group) else None
         return None
 
-    def write(self, file: Path) -> None:
-        file.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile("w", dir=file.parent, delete=False) as unfinished:
-            json.dump(asdict(self), unfinished, indent=2)
-        os.replace(unfinished.name, file)  # noqa: PTH105
+    def as_json(self) -> bytes:
+        return json.dumps(asdict(self), indent=2).encode()

@@ -22,6 +22,7 @@ from opdock.plugin import BackendError, Error, Graph, KernelTable, Options, Size
 from opdock_opencl.backend import OpenClBackend
 from opdock_opencl.kernels import COPY, KERNELS
 from opdock_opencl.program import OpenClProgram
+from opdock_opencl.storage import write_whole
 from opdock_opencl.tiling import Tile, Tiling
 
 ROUNDS = 7
@@ -113,7 +114,7 @@ def tune(backend: OpenClBackend) -> Tiling:
     sizes = itertools.product([1], (32, 128, 512)) if best.group == 1 else itertools.product((32, 64, 128, 256), (1, 2))
     best = fastest(backend, best, [replace(best, group=group, span=span) for group, span in sizes], _OTHERS)
     try:
-        best.write(device.tiling_file)
+        write_whole(device.tiling_file, best.as_json())
     except OSError as error:
         raise BackendError(f"the tiling cannot be kept ({error}). Set OPDOCK_CACHE to a writable folder") from error
     device.tiling = best

@@ -3,7 +3,7 @@
 from opdock_opencl.kernels.attention import Attention
 from opdock_opencl.kernels.base import OpenClKernel
 from opdock_opencl.kernels.indexing import Gather, ScatterRows, TopIndices
-from opdock_opencl.kernels.pointwise import Concat, Pointwise
+from opdock_opencl.kernels.pointwise import BitCast, Concat, Pointwise
 from opdock_opencl.kernels.products import Conv, MatMul
 from opdock_opencl.kernels.reductions import Reduce, Scan
 from opdock_opencl.kernels.rows import Normalize, Softmax
@@ -26,6 +26,7 @@ KERNELS: list[OpenClKernel] = [
     Reduce("ReduceMin", "Min"),
     Scan("CumSum", "Add"),
     Scan("CumProd", "Mul"),
+    BitCast(),
     Concat(),
     Gather(),
     ScatterRows(),

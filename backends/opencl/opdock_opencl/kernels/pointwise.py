@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Sequence
 
-from opdock.plugin import POINTWISE, Dim, Expression, Node, Order, Step, View, dims
+from opdock.plugin import POINTWISE, Expression, Node, Shape, Step, View, dims, dtypes
 from opdock_opencl.kernels.base import OpenClKernel, as_bits, node_of, results, spread, vector_axis_last
 from opdock_opencl.source import Context, Dispatch, Source
 
@@ -45,7 +46,7 @@ def copy(target: View, origin: View, context: Context) -> Dispatch:
 
 
 class Pointwise(OpenClKernel):
-    op = POINTWISE
+    op, writes_anywhere = POINTWISE, True
 
     def dispatches(self, step: Step, context: Context) -> Iterator[Dispatch]:
         assert step.epilogue is not None
@@ -55,15 +56,28 @@ class Pointwise(OpenClKernel):
             yield evaluate(step.epilogue, results(step), context)
 
 
-class Concat(OpenClKernel):
-    op, takes = "Concat", None
+class BitCast(OpenClKernel):
+    op, takes = "BitCast", None
 
-    def writes(self, node: Node, inputs: Sequence[View]) -> Order | None:
-        return max(inputs, key=lambda view: dims.typical(view.allocation.nbytes)).order
+    def refusal(self, node: Node) -> str | None:
+        return "not every byte is a bool" if node.output.dtype == dtypes.BOOL else None
 
     def dispatches(self, step: Step, context: Context) -> Iterator[Dispatch]:
-        axis = node_of(step).attributes["axis"]
-        start: Dim = 0
-        for part in step.inputs:
-            yield copy(step.outputs[0].narrowed(axis, start, part.shape[axis]), part, context)
-            start += part.shape[axis]
+        yield copy(step.outputs[0], step.inputs[0], context)
+
+
+class Concat(OpenClKernel):
+    """Inputs that their kernels could write in place need no copy."""
+
+    op, takes, writes_anywhere = "Concat", None, True
+
+    def corners(self, node: Node) -> Sequence[Shape]:
+        axis, rank = node.attributes["axis"], node.output.rank
+        starts = itertools.accumulate((part.shape[axis] for part in node.inputs[:-1]), initial=0)
+        return [tuple(start if other == axis else 0 for other in range(rank)) for start in starts]
+
+    def dispatches(self, step: Step, context: Context) -> Iterator[Dispatch]:
+        for part, corner in zip(step.inputs, self.corners(node_of(step)), strict=True):
+            target = step.outputs[0].part(corner, part.shape)
+            if (part.allocation, part.offset, part.strides) != (target.allocation, target.offset, target.strides):
+                yield copy(target, part, context)

@@ -167,7 +167,8 @@ def _product(
 class MatMul(OpenClKernel):
     """Batch axes along which the right side does not change are further rows."""
 
-    op, fuses = "MatMul", True
+    op = "MatMul"
+    fuses = writes_anywhere = True
 
     def dispatches(self, step: Step, context: Context) -> Iterator[Dispatch]:
         outer = step.outputs[0].shape[:-2]

@@ -56,7 +56,7 @@ class Reduce(Combining):
     def dispatches(self, step: Step, context: Context) -> Iterator[Dispatch]:
         x, axes, shape = step.inputs[0], node_of(step).attributes["axes"], step.outputs[0].shape
         outputs, terms = dims.product(shape), dims.product(x.shape[axis] for axis in axes)
-        if dims.typical(outputs) >= 64 or dims.typical(terms) < 1 << 16:
+        if dims.typical(outputs) >= 64 or (isinstance(terms, int) and terms < 1 << 16):
             yield self._pass(x, axes, step.epilogue, results(step), context)
             return
         # So few results would leave most of the device idle, so each is first reduced in parts.

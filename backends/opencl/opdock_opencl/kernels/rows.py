@@ -61,7 +61,7 @@ class _Passes:
 
 
 class _AlongRows(OpenClKernel):
-    fuses = True
+    fuses = writes_anywhere = True
 
     def reads(self, node: Node, index: int, view: View) -> Order | None:
         """One copy costs less than three strided passes."""

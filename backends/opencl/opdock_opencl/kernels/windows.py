@@ -83,7 +83,7 @@ def window_fragments(source: Source, x: View, window: Window, positions: Shape) 
 
 
 class OverWindows(OpenClKernel):
-    fuses = True
+    fuses = writes_anywhere = True
 
     def reads(self, node: Node, index: int, view: View) -> Order | None:
         return None if index or view.is_contiguous_along(1) else channels_last(view.rank)
