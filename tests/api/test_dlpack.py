@@ -47,7 +47,8 @@ def test_read_only_is_honoured_both_ways():
 def test_capsules_have_the_version_asked_for_and_are_consumed_once():
     x = opdock.tensor(matrix())
     assert '"dltensor"' in repr(x.__dlpack__())
-    assert '"dltensor_versioned"' in repr(capsule := x.__dlpack__(max_version=(1, 0)))
+    capsule = x.__dlpack__(max_version=(1, 0))
+    assert '"dltensor_versioned"' in repr(capsule)
     assert_array_equal(opdock.from_dlpack(capsule), matrix())
     with pytest.raises(opdock.InputError, match="consumed"):
         opdock.from_dlpack(capsule)

@@ -13,8 +13,8 @@ def load(text, backend="cpu"):
 
 
 def affine(backend="cpu"):
-    text = "g (float[n, 3] x, float[3] b, float k = {2}) => (float[n, 3] y, float[3] z) {s = Mul(x, k) y = Add(s, b) z = Neg(b)}"
-    return load(text, backend)
+    signature = "g (float[n, 3] x, float[3] b, float k = {2}) => (float[n, 3] y, float[3] z)"
+    return load(signature + "{s = Mul(x, k) y = Add(s, b) z = Neg(b)}", backend)
 
 
 def test_specs_go_by_name_or_position():

@@ -21,7 +21,7 @@ from opdock.plugin.backend import Backend, KernelTable, Options
 from opdock.plugin.buffer import Buffer, HostBuffer, as_bytes
 from opdock.plugin.hooks import CONTRACT, hookimpl
 from opdock.plugin.host import HOST_COPY, HostCall, HostKernel, HostMemory, blame, trace_steps
-from opdock.plugin.program import Launch, Program, StepInfo, StepTrace, count_operations
+from opdock.plugin.program import Launch, Program, StepInfo, StepTrace, count_operations, overwritable
 from opdock.plugin.queue import Mark, Queue
 
 __all__ = [
@@ -85,6 +85,7 @@ __all__ = [
     "hookimpl",
     "index_error",
     "merge_axes",
+    "overwritable",
     "permutation",
     "rewrite",
     "trace_steps",

@@ -35,11 +35,13 @@ class StepInfo:
     def of(cls, step: Step) -> StepInfo:
         output, reads = step.outputs[0], (*step.inputs, *step.operands)
         primitives = sum(bool(term.arguments) for term in step.epilogue.terms) if step.epilogue else 0
-        touched = (
+        touched = [
             dims.product(size for size, stride in zip(view.shape, view.strides, strict=True) if stride != 0)
             * view.dtype.itemsize
             for view in (*reads, *step.outputs)
-        )
+        ]
+        if step.node and step.node.op == "Gather":  # it reads only what it picks
+            touched[0] = dims.product(output.shape) * reads[0].dtype.itemsize
         return cls(
             op=step.node.op if step.node else "Pointwise" if primitives else "Copy",
             kernel=step.kernel.name,
@@ -57,6 +59,8 @@ class StepInfo:
 def count_operations(node: Node) -> Dim:
     """The arithmetic that the plain algorithm needs, with a multiply-add as two."""
     results = node.output.size
+    if node.op.startswith(("Concat", "Gather", "Pad", "Scatter")):
+        return 0
     if "MatMul" in node.op:
         return 2 * results * node.inputs[0].shape[-1]
     if "Conv" in node.op:
@@ -64,6 +68,20 @@ def count_operations(node: Node) -> Dim:
     if node.op == "DotProductAttention":
         return 2 * (results + node.inputs[0].size) * node.inputs[1].shape[-2]
     return node.inputs[0].size if node.inputs else results
+
+
+def overwritable(steps: Sequence[Step]) -> frozenset[int]:
+    """The inputs of a lone pointwise step that it reads just where it writes. It must write each element once."""
+    if len(steps) != 1 or steps[0].node is not None:
+        return frozenset()
+    output, operands = steps[0].outputs[0], steps[0].operands
+    elsewhere = {
+        view.allocation.argument
+        for view in operands
+        if view.offset != 0 or not view.is_dense() or view.dtype.itemsize != output.dtype.itemsize
+    }
+    arguments = {view.allocation.argument for view in operands if output.is_dense()} - elsewhere
+    return frozenset(argument for argument in arguments if argument is not None)
 
 
 @dataclass(frozen=True)
@@ -88,7 +106,7 @@ class Launch(ABC):
         """Returns when the outputs are written.
 
         `buffers` holds the region's inputs and then its outputs, each dense and row-major. No output overlaps another
-        buffer. An index out of range raises an `opdock.Error` that names the node.
+        buffer, unless `Program.in_place` allows it. An index out of range raises an `opdock.Error` that names the node.
         """
 
     def bound(self, buffers: Sequence[Buffer], workspace: Buffer) -> Callable[[], object]:
@@ -108,6 +126,8 @@ class Program(ABC):
     """A compiled region. It should keep no `Node` or `Value`, which would keep unprepared weights alive."""
 
     steps: Sequence[StepInfo]
+    # The inputs whose very buffer it can take as its output. `overwritable` finds them for a backend that uses steps.
+    in_place: frozenset[int] = frozenset()
     constant_bytes = 0  # of the constants that it keeps, as it keeps them: packed, or on the device
 
     @abstractmethod

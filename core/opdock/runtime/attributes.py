@@ -90,7 +90,7 @@ OPERAND_TYPES = (int, float, Scalar, np.generic, np.ndarray, list, tuple)
 
 def as_array(data: Any, dtype: Any = None) -> Array:
     """Numbers from anything that NumPy reads. As with a `Scalar`, `dtype` may round them and nothing more."""
-    if np.any(getattr(data, "mask", False) if isinstance(data, np.ndarray) else False):
+    if isinstance(data, np.ndarray) and hasattr(data, "mask") and np.any(data.mask):
         raise InputError("the array has masked elements; fill them first")
     try:
         array = np.asarray(data)

@@ -97,6 +97,7 @@ class Call:
         pairs = zip(bound.pipeline.sections, bound.launches, strict=True)
         needed = max((launch.workspace_size for section, launch in pairs if section.backend is place.home), default=0)
         self.workspace_size = needed and needed + ALIGNMENT - 1
+        self.in_place = {self.fed[index] for index in bound.in_place if index < len(self.fed)}
         at_home = bound.direct is not None and memory_of(bound.direct.backend) is place.memory
         self._short_cut = bound.direct if at_home and len(self.fed) == len(inputs) and len(self.layouts) == 1 else None
         self._small = place.memory is None and sum(layout.nbytes for layout in self.layouts) <= _SMALL
@@ -138,21 +139,16 @@ class Invocation:
 
     def __init__(self, call: Call, inputs: Sequence[Tensor], outputs: Sequence[Tensor], *, creates: bool = False):
         self.call, self.inputs, self.outputs, self.creates = call, inputs, outputs, creates
-        self._staged = [] if creates else needing_staging(inputs, outputs)
         tensors = [*map(inputs.__getitem__, call.fed), *outputs]
         self._buffers = [tensor.buffer for tensor in tensors]
         self._memories = [tensor.layout.place.memory for tensor in tensors]
         direct = call.bound.direct
         self._direct = direct if direct is not None and {memory_of(direct.backend)} == set(self._memories) else None
+        self._staged = [] if creates else needing_staging(inputs, outputs, call.in_place if self._direct else ())
 
     def shortcut(self) -> Callable[[], object] | None:
         """The least that runs it, when nothing is pending on its tensors and there is no stream or workspace."""
-        direct = self._direct
-        if direct is None or self._staged:
-            return None
-        if direct.unused is None:
-            return partial(direct.run, self._buffers)
-        return direct.launch.bound(direct.arguments(self._buffers), direct.unused)
+        return None if self._direct is None or self._staged else self._direct.bound(self._buffers)
 
     def checked_workspace(self, given: Any, nbytes: int) -> Tensor:
         place = self.call.place

@@ -65,21 +65,13 @@ def tensor(
     array = as_array(data, dtype)
     if dtype is None and array.dtype == FLOAT64 and not hasattr(data, "dtype") and _is_python_floats(data):
         array = as_array(array, FLOAT32)
-    made = empty(TensorSpec(array.dtype, array.shape, name, quantization), None, backend, format=format)
-    made.poke(array)
-    return made
+    return Tensor.holding(array, find_place(backend), format).described(name, quantization)
 
 
 def _is_python_floats(data: Any) -> bool:
     while isinstance(data, list | tuple):
         data = data[0] if data else 0.0
     return type(data) in (float, int, bool)
-
-
-def upload(array: Array, place: Place) -> Tensor:
-    made = Tensor.allocate(dense_layout(place, array.dtype, array.shape))
-    made.poke(array)
-    return made
 
 
 def wrap(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -10,15 +10,14 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 
 from opdock.errors import InputError
-from opdock.ir.dtypes import BOOL, FLOAT32, DType
+from opdock.ir.dtypes import FLOAT32, INT64, DType
 from opdock.ir.graph import Value, constant
-from opdock.ir.operator import Operator, find_operator
+from opdock.ir.operator import Operator, Slot, find_operator
 from opdock.ir.source import SourceGraph, SourceNode
 from opdock.ir.spec import TensorSpec
 from opdock.plugin.backend import Precision
 from opdock.runtime.attributes import Scalar, as_array, checked_attributes
 from opdock.runtime.call import Call, Computation, Invocation, check_tensor
-from opdock.runtime.creation import upload
 from opdock.runtime.layout import Layout, Place, find_place
 from opdock.runtime.runner import Runner
 from opdock.runtime.target import choose_targets
@@ -28,6 +27,8 @@ if TYPE_CHECKING:
     from opdock.runtime.stream import Stream
 
 Attributes: TypeAlias = tuple[tuple[str, Any], ...]
+_INDEX_SLOTS = frozenset({"indices", "I"})
+_TYPED, _NUMBERS = (Tensor, np.ndarray), (int, float, Scalar, np.generic)
 _layout_of = attrgetter("layout")
 
 
@@ -43,6 +44,8 @@ def apply(
     try:
         call = _call(op, attributes, precision, *map(_layout_of, inputs))
     except (AttributeError, TypeError):  # an input is no tensor, or an attribute cannot be hashed
+        call = None
+    if call is None:
         call, inputs = _call_on_anything(op, inputs, out, precision, stream, attributes)
     if out is None:
         return call.run(inputs, stream)
@@ -63,47 +66,75 @@ def _listed(out: Any) -> Sequence[Any]:
 def _call_on_anything(
     op: str, inputs: Sequence[Any], out: Any, precision: Precision, stream: Stream | None, attributes: Attributes
 ) -> tuple[Call, list[Tensor]]:
-    placed = next((item.layout for item in (*inputs, *_listed(out)) if isinstance(item, Tensor)), stream)
-    place = getattr(placed, "place", None) or find_place(None)
-    types = [item.dtype for item in inputs if isinstance(item, Tensor | np.ndarray)]
-    beside = next((dtype for dtype in types if dtype != BOOL), FLOAT32 if op == "Where" or not types else BOOL)
-    operands: list[Any] = [None if item is None else as_tensor(item, beside, place) for item in inputs]
-    if op == "Pow" and len(inputs) == 2 and type(inputs[1]) in (int, float) and inputs[1] in (1, 2, 3):
-        operands[1] = Scalar(inputs[1], beside)  # as a constant, it turns into products
+    operator = find_operator(op)
+    place, beside = _surroundings(op, inputs, out, stream)
+    tensors: list[Tensor] = []
+    keys: list[Layout | Scalar | None] = []
+    for index, item in enumerate(inputs):
+        if item is None:
+            keys.append(None)
+        elif op == "Pow" and index and type(item) in (int, float) and item in (1, 2, 3):
+            keys.append(Scalar(item, beside))  # as a constant, it turns into products
+        else:
+            tensors.append(
+                item if type(item) is Tensor else as_tensor(item, plain_dtype(operator, index, beside), place)
+            )
+            keys.append(tensors[-1].layout)
+    if _is_hashable((attributes, precision)):
+        return _call(op, attributes, precision, *keys), tensors
+    attributes = tuple(checked_attributes(operator, dict(attributes)).items())
+    return (_call if _is_hashable((attributes, precision)) else _call.__wrapped__)(
+        op, attributes, precision, *keys
+    ), tensors
+
+
+def _is_hashable(key: object) -> bool:
     try:
-        hash((attributes, precision))
+        hash(key)
     except TypeError:
-        choose_targets(place.backends, precision)
-        attributes = tuple(checked_attributes(find_operator(op), dict(attributes)).items())
-    keys = [getattr(item, "layout", item) for item in operands]
-    cached = all(isinstance(value, Hashable) for _, value in attributes)
-    call = (_call if cached else _call.__wrapped__)(op, attributes, precision, *keys)
-    return call, [item for item in operands if isinstance(item, Tensor)]
+        return False
+    return True
+
+
+def _surroundings(op: str, inputs: Sequence[Any], out: Any, stream: Stream | None) -> tuple[Place, DType]:
+    """Where operands that are no tensors go, and the type that numbers take: the first that is not bool."""
+    place = dtype = None
+    for item in inputs:
+        if place is None and isinstance(item, Tensor):
+            place = item.layout.place
+        if (dtype is None or dtype.kind == "b") and isinstance(item, _TYPED):
+            dtype = item.dtype
+    if place is None:
+        placed = next((item.layout for item in _listed(out) if isinstance(item, Tensor)), stream)
+        place = getattr(placed, "place", None) or find_place(None)
+    return place, FLOAT32 if dtype is None or (dtype.kind == "b" and op == "Where") else dtype
+
+
+def plain_dtype(operator: Operator[Any], index: int, beside: DType) -> DType:
+    """The type that Python's numbers take in a slot, beside an input of some type."""
+    return INT64 if index < len(operator.inputs) and operator.inputs[index].name in _INDEX_SLOTS else beside
 
 
 def as_tensor(item: Any, dtype: DType, place: Place) -> Tensor:
     """Arrays are copied. Numbers and lists take `dtype`, and are inputs too, so that a new number compiles nothing."""
     if isinstance(item, Tensor):
         return item
-    if isinstance(item, int | float | Scalar | np.generic):
+    if isinstance(item, _NUMBERS):
         return _number(place, dtype, repr(item), item)
-    return upload(as_array(item, dtype if isinstance(item, list | tuple) else None), place)
+    return Tensor.holding(as_array(item, dtype if isinstance(item, list | tuple) else None), place)
 
 
 @lru_cache(256)
 def _number(place: Place, dtype: DType, spelling: str, number: Any) -> Tensor:
     """`spelling` tells 0.0 from -0.0."""
-    return Number.of(upload(np.asarray(Scalar(number, dtype)), place))
+    held = Tensor.holding(np.asarray(Scalar(number, dtype)), place)
+    return Number(held.storage, held.layout, held.buffer)
 
 
 class Number(Tensor):
     """A tensor that stands for a Python number, which a capture may take as a constant."""
 
     __slots__ = ()
-
-    @classmethod
-    def of(cls, tensor: Tensor) -> Number:
-        return cls(tensor.storage, tensor.layout, tensor.buffer)
 
 
 @lru_cache(2048)
@@ -115,10 +146,8 @@ def _call(op: str, attributes: Attributes, precision: Precision, *operands: Layo
     if other := next((layout.place for layout in layouts if layout.place.home is not place.home), None):
         raise InputError(f"{op} got tensors on different backends, {place.home} and {other.home}: move one with .to()")
     kinds = [TensorSpec(item.dtype, None) if isinstance(item, Layout) else item for item in operands]
-    cached = all(isinstance(value, Hashable) for _, value in attributes)
-    return (_computation if cached else _computation.__wrapped__)(op, attributes, precision, place, *kinds).call(
-        layouts
-    )
+    compute = _computation if _is_hashable((attributes, precision)) else _computation.__wrapped__
+    return compute(op, attributes, precision, place, *kinds).call(layouts)
 
 
 @lru_cache(256)
@@ -131,7 +160,7 @@ def _computation(
     return Computation(op, Runner(source, choose_targets(place.backends, precision)), place)
 
 
-def slot_names(slots: Sequence[Any], count: int) -> list[str]:
+def slot_names(slots: Sequence[Slot], count: int) -> list[str]:
     """A name for each of `count` inputs or outputs. Those in a variadic slot are numbered."""
     if slots and slots[-1].variadic:
         fixed = [slot.name for slot in slots[:-1]]
@@ -143,8 +172,7 @@ def single_node(
     operator: Operator[Any], inputs: Sequence[TensorSpec | Value | None], attributes: Mapping[str, Any]
 ) -> SourceGraph:
     attributes = checked_attributes(operator, attributes)
-    required = sum(not slot.optional for slot in operator.outputs)
-    count = attributes.pop("output_count", None) or attributes.get("num_outputs") or required or len(operator.outputs)
+    count = attributes.pop("output_count", None) or _usual_count(operator, inputs, attributes)
     names, outputs = slot_names(operator.inputs, len(inputs)), slot_names(operator.outputs, count)
     if len(names) < len(inputs):
         raise InputError(f"{operator.name} has at most {len(names)} inputs, not {len(inputs)}")
@@ -161,3 +189,12 @@ def single_node(
         (SourceNode(operator.name, reads, tuple(outputs), attributes, operator.name),),
         {name: item for name, item in named if isinstance(item, Value)},
     )
+
+
+def _usual_count(operator: Operator[Any], inputs: Sequence[Any], attributes: Mapping[str, Any]) -> int:
+    """How many outputs to compute: the required ones, or all if none is. A model says so by listing them."""
+    if operator.name == "Split":
+        parts = attributes.get("split", ())
+        count = inputs[1].size if len(inputs) > 1 and inputs[1] is not None else len(parts)
+        return int(count or attributes.get("num_outputs", 1))
+    return sum(not slot.optional for slot in operator.outputs) or len(operator.outputs)

@@ -47,6 +47,9 @@ class Layout:
     """
 
     def __init__(self, place: Place, dtype: DType, shape: Ints, walk: Ints, strides: Ints, format_: str) -> None:
+        if len(shape) > MAX_RANK or math.prod(filter(None, shape)) * dtype.itemsize > MAX_TENSOR_BYTES:
+            limits = f"{MAX_RANK} axes and {MAX_TENSOR_BYTES >> 30} GiB"
+            raise InputError(f"{TensorSpec(dtype, shape)} is over the limit of {limits}")
         self.place, self.dtype, self.shape, self.walk, self.strides = place, dtype, shape, walk, strides
         self.format, self.blocked = format_, walk != shape
         self.size = math.prod(shape)
@@ -157,6 +160,4 @@ def checked_spec(spec: Any, dtype: Any = None) -> TensorSpec:
     if spec.shape is None or not all(isinstance(size, int | np.integer) and size >= 0 for size in spec.shape):
         raise InputError(f"a tensor needs a size of 0 or more for every axis, which {spec} does not have")
     shape, dtype = tuple(map(int, spec.shape)), as_dtype(spec.dtype if dtype is None else dtype)
-    if len(shape) > MAX_RANK or math.prod(filter(None, shape)) * dtype.itemsize > MAX_TENSOR_BYTES:
-        raise InputError(f"{spec} is over the limit of {MAX_RANK} axes and {MAX_TENSOR_BYTES >> 30} GiB")
     return TensorSpec(dtype, shape, spec.name, spec.quantization)

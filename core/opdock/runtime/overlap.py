@@ -1,12 +1,11 @@
 """Whether tensors share elements, so that a run is refused before it can destroy what it has yet to read."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from types import SimpleNamespace
 
 import numpy as np
 
 from opdock.errors import InputError
-from opdock.plugin.buffer import HostBuffer
 from opdock.runtime.tensor import Tensor
 
 _EFFORT = 10_000  # deciding overlap is NP-complete; past this, NumPy gives up
@@ -14,17 +13,15 @@ _EFFORT = 10_000  # deciding overlap is NP-complete; past this, NumPy gives up
 
 def position(tensor: Tensor) -> tuple[object, int]:
     """The address space of a tensor, and where in it the tensor's span begins, in bytes."""
-    if isinstance(tensor.buffer, HostBuffer):
-        return None, tensor.buffer.address
+    if tensor.layout.place.memory is None:
+        return None, tensor.buffer.address  # type: ignore[attr-defined]
     return tensor.storage, (tensor.offset - tensor.layout.start) * tensor.dtype.itemsize
 
 
 def spans_meet(a: Tensor, b: Tensor) -> bool:
-    if a.storage is not b.storage and a.layout.place.memory is not None:
-        return False
     (space, start), (other_space, other_start) = position(a), position(b)
-    end, other_end = start + a.layout.span_bytes, other_start + b.layout.span_bytes
-    return bool(space is other_space and max(start, other_start) < min(end, other_end))
+    length, other_length = a.layout.span_bytes, b.layout.span_bytes
+    return space is other_space and -other_length < other_start - start < length and length > 0 and other_length > 0
 
 
 def is_same_view(a: Tensor, b: Tensor) -> bool:
@@ -54,20 +51,27 @@ def share_elements(a: Tensor, b: Tensor) -> bool:
         ghosts.clear()
 
 
-def needing_staging(inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> list[int]:
-    """The outputs that a launch cannot write directly, because they are strided or lie on or amid an input."""
+def needing_staging(inputs: Sequence[Tensor], outputs: Sequence[Tensor], in_place: Container[int]) -> list[int]:
+    """The outputs that a launch cannot write directly, because they are strided or lie on or amid an input.
+
+    It can write over the inputs at the positions `in_place`.
+    """
     staged = []
     for index, output in enumerate(outputs):
         if output.storage.readonly:
             raise InputError(f"the output {output} is read-only")
         if not output.layout.dense and output.layout.overlaps_itself:
             raise InputError(f"the output {output} overlaps itself: its strides are {list(output.layout.strides)}")
-        if any(spans_meet(output, other) and share_elements(output, other) for other in outputs[:index]):
+        if index and any(spans_meet(output, other) and share_elements(output, other) for other in outputs[:index]):
             raise InputError(f"the output {output} overlaps another output")
-        near = [source for source in inputs if spans_meet(output, source)]
-        for source in near:
-            if not is_same_view(output, source) and share_elements(output, source):
+        direct = output.layout.dense
+        for number, source in enumerate(inputs):
+            if not spans_meet(output, source):
+                continue
+            same = is_same_view(output, source)
+            if not same and share_elements(output, source):
                 raise InputError(f"the output {output} partly overlaps the input {source}")
-        if near or not output.layout.dense:
+            direct = direct and same and number in in_place
+        if not direct:
             staged.append(index)
     return staged

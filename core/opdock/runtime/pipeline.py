@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -93,6 +93,7 @@ def _supplier(value: Value) -> Callable[[Sizes], Array] | None:
     return None
 
 
+_KEPT_WORKSPACE = 1 << 16
 _SPARE_WORKSPACES: dict[Backend, list[Buffer]] = {}
 
 
@@ -107,11 +108,6 @@ def borrow(spares: list[Buffer], backend: Backend, nbytes: int) -> Buffer:
     except IndexError:
         return backend.allocate(nbytes)
     return workspace if workspace.nbytes >= nbytes else backend.allocate(max(nbytes, workspace.nbytes * 5 // 4))
-
-
-@cache
-def no_workspace(backend: Backend) -> Buffer:
-    return backend.allocate(0)
 
 
 def memory_of(backend: Backend) -> Backend | None:
@@ -131,6 +127,7 @@ class BoundPipeline:
         }
         # Most pipelines are one launch that writes each output once. They skip the bookkeeping of `run`.
         self.direct: DirectLaunch | None = None
+        self.in_place: set[int] = set()  # the inputs that the direct launch may overwrite
         if len(self.launches) == 1 and sorted(pipeline.outputs) == sorted(pipeline.sections[0].outputs):
             section = pipeline.sections[0]
             extras = [self._fetch(self._supplied, index, section.backend) for index in pipeline.supplied]
@@ -138,6 +135,7 @@ class BoundPipeline:
             order = [given.index(index) for index in (*section.inputs, *section.outputs)]
             plain = order == list(range(len(given))) and not extras
             self.direct = DirectLaunch(section.backend, self.launches[0], None if plain else order, extras)
+            self.in_place = {order[argument] for argument in section.program.in_place}
 
     def spec(self, index: int) -> TensorSpec:
         spec = self.pipeline.tensors[index]
@@ -192,12 +190,11 @@ class BoundPipeline:
 class DirectLaunch:
     """The only launch of a pipeline, on buffers that are already in its backend's memory."""
 
-    __slots__ = ("backend", "extras", "launch", "order", "spares", "unused")
+    __slots__ = ("backend", "extras", "launch", "order", "spares")
 
     def __init__(self, backend: Backend, launch: Launch, order: list[int] | None, extras: list[Buffer]) -> None:
         self.backend, self.launch, self.order, self.extras = backend, launch, order, extras
         self.spares = spare_workspaces(backend)
-        self.unused = None if launch.workspace_size else no_workspace(backend)
 
     def arguments(self, buffers: list[Buffer]) -> list[Buffer]:
         """From the pipeline's inputs and outputs to the launch's."""
@@ -206,12 +203,28 @@ class DirectLaunch:
         given = buffers + self.extras
         return [given[position] for position in self.order]
 
+    def bound(self, buffers: list[Buffer]) -> Callable[[], object]:
+        """`run` on these buffers. A small workspace is worth keeping, so that no address has to be worked out again."""
+        if self.launch.workspace_size > _KEPT_WORKSPACE:
+            return partial(self.run, buffers)
+        idle = [self.launch.bound(self.arguments(buffers), self.backend.allocate(self.launch.workspace_size))]
+
+        def rerun() -> None:
+            try:
+                launch = idle.pop()
+            except IndexError:  # another thread is running it
+                self.run(buffers)
+                return
+            try:
+                launch()
+            finally:
+                idle.append(launch)
+
+        return rerun
+
     def run(self, buffers: list[Buffer]) -> None:
         if self.order is not None:
             buffers = self.arguments(buffers)
-        if self.unused is not None:
-            self.launch.run(buffers, self.unused)
-            return
         workspace = borrow(self.spares, self.backend, self.launch.workspace_size)
         self.launch.run(buffers, workspace)
         self.spares.append(workspace)

@@ -9,16 +9,16 @@ import numpy as np
 
 from opdock.errors import InputError, ModelError, UnsupportedError
 from opdock.graph.trace import InputsNeeded, trace
-from opdock.ir.dtypes import FLOAT32, INT64
+from opdock.ir.dtypes import FLOAT32, Array, DType
 from opdock.ir.graph import Graph, Value, constant
 from opdock.ir.operator import Operator, Slot, find_operator
 from opdock.ir.source import SourceGraph
 from opdock.ir.spec import TensorSpec
 from opdock.plugin.backend import Precision
-from opdock.runtime.attributes import Scalar, as_array
+from opdock.runtime.attributes import as_array
 from opdock.runtime.call import Computation
 from opdock.runtime.containers import TensorList
-from opdock.runtime.eager import single_node
+from opdock.runtime.eager import plain_dtype, single_node
 from opdock.runtime.executor import Executor
 from opdock.runtime.layout import checked_spec, find_place
 from opdock.runtime.pipeline import place
@@ -105,8 +105,6 @@ def _source(
     for slot, item in zip(operator.inputs, inputs, strict=False):
         if slot.static and isinstance(item, TensorSpec):
             raise InputError(f"{operator.name}'s {slot.name!r} decides a shape, so give its value in constants")
-    if outputs is None and operator.name == "Split" and 1 in known:
-        outputs = int(known[1].size)
     return single_node(operator, inputs, {**attributes, "output_count": outputs})
 
 
@@ -116,22 +114,26 @@ def _spec(given: Any) -> TensorSpec:
     return checked_spec(TensorSpec(given.dtype, given.shape))
 
 
-def _known(operator: Operator[Any], constants: Mapping[Any, Any], beside: Any) -> dict[int, Value]:
-    """By position. Python's numbers are int64 where they decide a shape, and otherwise of the first input's type."""
+def _known(operator: Operator[Any], constants: Mapping[Any, Any], beside: DType) -> dict[int, Value]:
+    """The constants by position."""
     names = [slot.name for slot in operator.inputs]
     known = {}
     for key, given in constants.items():
         index = names.index(key) if key in names else key
         if index not in range(len(names)) or index in known or operator.inputs[index].variadic:
             raise InputError(f"{key!r} is no slot for one more constant; {operator.name} has {', '.join(names)}")
-        array = as_array(given.value if isinstance(given, Scalar) else given)
-        if not hasattr(given, "dtype"):
-            if operator.inputs[index].static or "ind" in names[index]:
-                array = array if array.dtype.kind == "f" and array.size else array.astype(INT64)
-            else:
-                array = as_array(array, FLOAT32 if array.dtype.kind == "f" and beside.kind in "iub" else beside)
-        known[index] = constant(np.array(array, getattr(given, "dtype", None) if isinstance(given, Scalar) else None))
+        known[index] = constant(np.array(_typed(given, operator, index, beside)))
     return known
+
+
+def _typed(given: Any, operator: Operator[Any], index: int, beside: DType) -> Array:
+    """Python's numbers take the first input's type, unless they are indices, sizes, or floats beside integers."""
+    array = as_array(given)
+    if hasattr(given, "dtype") or operator.inputs[index].static:
+        return array
+    return as_array(
+        array, FLOAT32 if array.dtype.kind == "f" and beside.kind in "iub" else plain_dtype(operator, index, beside)
+    )
 
 
 def _states_constants(slots: Sequence[Slot], specs: Sequence[TensorSpec | None], known: Mapping[int, Value]) -> bool:

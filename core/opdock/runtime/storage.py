@@ -57,7 +57,7 @@ class Storage:
         for use in hazards:
             use.work.wait()
             use.check()
-        done = {use.work for use in hazards}
+        done = {use.work for use in hazards} | {use.work for use in self.pending if use.is_spent}
         with ORDER:
             self.pending = tuple(use for use in self.pending if use.work not in done)
 
@@ -67,8 +67,8 @@ class Storage:
             self.pending = (use,)
             return
         stream = use.work.stream
-        others = (old for old in self.pending if old.kind != "reads" or _is_live_elsewhere(old.work, stream))
-        self.pending = (*others, use)
+        kept = [old for old in self.pending if not old.is_spent and (old.kind != "reads" or old.work.stream != stream)]
+        self.pending = (*kept, use)
 
     def mark_unwritten(self, reason: str) -> None:
         """Makes reading an error until something is written here."""
@@ -76,10 +76,6 @@ class Storage:
         never.failure = Failure(InputError(reason))
         never.finished.set()
         self.pending = (Use(never, "creates"),)
-
-
-def _is_live_elsewhere(work: Work, stream: int | None) -> bool:
-    return work.stream != stream and not work.finished.is_set()
 
 
 @dataclass(eq=False)

@@ -17,6 +17,7 @@ from opdock.runtime import dlpack, indexing
 from opdock.runtime.attributes import OPERAND_TYPES, IntArray, as_array, as_int
 from opdock.runtime.layout import (
     Layout,
+    Place,
     checked_spec,
     find_place,
     formatted_layout,
@@ -36,7 +37,7 @@ def _eager() -> ModuleType:
 
 def _syntax(op: str, *, reflected: bool = False, in_place: bool = False) -> Callable[[Tensor, Any], Tensor]:
     def method(self: Tensor, other: Any) -> Tensor:
-        if not isinstance(other, (Tensor, *OPERAND_TYPES)):
+        if not isinstance(other, Tensor) and not isinstance(other, OPERAND_TYPES):
             return NotImplemented  # type: ignore[no-any-return]
         result: Tensor = _eager().apply(op, (other, self) if reflected else (self, other), self if in_place else None)
         return result
@@ -69,6 +70,12 @@ class Tensor:
     def allocate(cls, layout: Layout) -> Tensor:
         buffer = layout.place.home.allocate(layout.span_bytes)
         return cls(Storage(buffer, layout), layout, buffer, layout.start)
+
+    @classmethod
+    def holding(cls, array: Array, place: Place, format_: str = "ND") -> Tensor:
+        made = cls.allocate(formatted_layout(place, array.dtype, array.shape, format_))
+        made.poke(array)
+        return made
 
     def described(self, name: str, quantization: Quantization | None) -> Tensor:
         """Sets the name and the quantisation, which must fit the shape, and returns this tensor."""
@@ -268,9 +275,7 @@ class Tensor:
         layout = formatted_layout(place, self.dtype, self.shape, format or self.layout.format)
         if layout is self.layout or (place is self.layout.place and format is None):
             return self
-        moved = Tensor.allocate(layout)
-        moved.poke(self.__array__())
-        return moved.described(self.name, self.quantization)
+        return Tensor.holding(self.__array__(), place, layout.format).described(self.name, self.quantization)
 
     def astype(self, dtype: Any) -> Tensor:
         """A copy, converted as `ops.cast` does."""
@@ -324,6 +329,4 @@ class Tensor:
 
 
 def _restored(array: Array, backend: str, format_: str, name: str, quantization: Quantization | None) -> Tensor:
-    restored = Tensor.allocate(formatted_layout(find_place(backend), array.dtype, array.shape, format_))
-    restored.poke(array)
-    return restored.described(name, quantization)
+    return Tensor.holding(array, find_place(backend), format_).described(name, quantization)

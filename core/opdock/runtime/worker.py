@@ -70,6 +70,11 @@ class Use(NamedTuple):
     work: Work
     kind: Literal["reads", "writes", "creates"]
 
+    @property
+    def is_spent(self) -> bool:
+        """Whether there is nothing left to wait for, or to report."""
+        return self.work.finished.is_set() and (self.kind == "reads" or self.work.failure is None)
+
     def check(self) -> None:
         """Raises if the memory lacks what the work should have put there, and the user may not know."""
         failure = self.work.failure
