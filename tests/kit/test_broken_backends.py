@@ -215,6 +215,22 @@ class WorkspaceTooSmall(Backend):
         return program
 
 
+@faulty_device("Add/float32/17", "in place of input")
+class InPlaceThoughItWritesFirst(Backend):
+    def compile(self, graph, options):
+        program = super().compile(graph, options)
+        bind, program.in_place = program.bind, frozenset({0})
+
+        def clearing(sizes):
+            launch = bind(sizes)
+            run = launch.run
+            launch.run = lambda buffers, workspace: (buffers[-1].bytes.fill(0), run(buffers, workspace))
+            return launch
+
+        program.bind = clearing
+        return program
+
+
 @faulty_device("Add/float32/17", "UnsupportedError")
 class GivesUpAfterClaiming(Backend):
     def compile(self, graph, options):
@@ -293,6 +309,15 @@ def test_the_suite_catches(fault, cases):
     reasons = [result.reason for result in report.having("failed")]
     assert any(complaint in reason for reason in reasons), reasons
     assert not report.ok
+
+
+def test_a_kernel_that_only_tuning_would_choose_is_tested_too(cases):
+    def transposing(a, b, *, out):
+        out[...] = (a @ b).T
+
+    subject = installed(HostKernel("MatMul", np.matmul), HostKernel("MatMul", transposing))
+    (case,) = select(cases, ["MatMul/float32/64x64x64"])
+    assert "with the kernel 'transposing' pinned" in run_case(case, subject).reason
 
 
 def test_fast_precision_excuses_16_bit_products_but_not_8_bit_ones(cases):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 import traceback
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, TypeAlias
 
 import numpy as np
@@ -82,11 +82,21 @@ def run_case(case: Case, subject: Subject) -> Result:
 
 
 def check_graph(subject: Subject, case: GraphCase) -> list[Run]:
-    """Returns the launches that it ran, all found right."""
-    tested = subject.open()
+    """Tries the backend's choice of kernels, and then each kernel passed over. Returns the first try's launches."""
+    watched = _check_with(subject, case, None)
+    for kernel in sorted(watched.passed_over):
+        try:
+            _check_with(subject, case, kernel)
+        except Violation as violation:
+            raise Violation(f"with the kernel {kernel!r} pinned, {violation}") from violation
+    return watched.runs
+
+
+def _check_with(subject: Subject, case: GraphCase, pinned: str | None) -> Watched:
+    tested, (source, runs) = subject.open(), case.instances()
     watched = Watched(tested.backend, misaligned=case.seed % 2 == 1)
-    target = Target(watched, tested.options)
-    source, runs = case.instances()
+    kernels = tested.options.kernels.pinned({node.label: pinned for node in source.nodes if pinned})
+    target = Target(watched, replace(tested.options, kernels=kernels))
     runner = Runner(source, [target])
     for inputs in runs + runs[: len(runs) > 1]:  # later sizes must not have disturbed the first
         graph = typed_graph(source, inputs)
@@ -104,7 +114,7 @@ def check_graph(subject: Subject, case: GraphCase) -> list[Run]:
             compare(results[index], bounds, f"output {index}", inputs)
     if not watched.runs and not case.raises:
         raise Declined("the core leaves it no work")
-    return watched.runs
+    return watched
 
 
 def _decline_if_refused(graph: Graph, target: Target) -> None:

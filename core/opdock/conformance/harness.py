@@ -52,11 +52,16 @@ class Watched(Backend):
         super().__init__(tested.name, None)
         self.tested, self.misaligned = tested, misaligned
         self.runs: list[Run] = []
+        self.passed_over: set[str] = set()  # kernels that take a node too, and that tuning may choose
 
     def refusal(self, node: Node, options: Options) -> str | None:
         return self.tested.refusal(node, options)
 
     def compile(self, graph: Graph, options: Options) -> Program:
+        for node in graph.nodes:
+            takers = [kernel for kernel in options.kernels.offered(node) if kernel.refusal(node) is None]
+            rivals = [kernel for kernel in takers if kernel.lossy == (options.precision == "fast")]
+            self.passed_over |= {kernel.name for kernel in rivals if kernel is not options.select(node)}
         specs = [value.spec for value in (*graph.inputs, *graph.outputs)]
         input_count, program = len(graph.inputs), self.tested.compile(graph, options)
         for step in program.steps:
@@ -114,10 +119,16 @@ class _WatchedLaunch(Launch):
                 "or its work races",
             )
             hosted[count + index][:] = one
+        for index in self.program.program.in_place:
+            if hosted[index].size == first[0].size:
+                (result,) = self._run_poisoned(hosted, POISONS[0], overwritten=index)
+                expect(
+                    np.array_equal(result, first[0]), f"it goes wrong in place of input {index}, though it allows that"
+                )
         watched = self.program.backend
         watched.runs.append(Run(watched.tested, self.program.program, self.launch, hosted[:count], first))
 
-    def _run_poisoned(self, hosted: Sequence[Array], poison: int) -> list[Array]:
+    def _run_poisoned(self, hosted: Sequence[Array], poison: int, overwritten: int | None = None) -> list[Array]:
         watched, count = self.program.backend, self.program.input_count
         guarded = [
             _Guarded(
@@ -132,10 +143,12 @@ class _WatchedLaunch(Launch):
         workspace = _Guarded(
             watched.tested, "the workspace", np.full(self.launch.workspace_size, poison, UINT8), poison
         )
+        if overwritten is not None:
+            guarded[count] = guarded[overwritten]
         self.launch.run([item.buffer for item in guarded], workspace.buffer)
         workspace.contents()
         for item, contents in zip(guarded[:count], hosted, strict=False):
-            expect(np.array_equal(item.contents(), contents), f"it changed {item.label}")
+            expect(item is guarded[count] or np.array_equal(item.contents(), contents), f"it changed {item.label}")
         return [item.contents() for item in guarded[count:]]
 
     def trace(self, buffers: Sequence[Buffer], workspace: Buffer, *, capture: bool = False) -> list[StepTrace]:

@@ -113,6 +113,8 @@ class _Reference:
         if node.op in tolerances.PERIODIC:
             width = np.nan_to_num(inputs[0].high - inputs[0].low)
             return result.widened(error, tolerances.epsilon(widened(dtype)) + np.minimum(width, 2) ** 2)
+        if node.op in ("Add", "Sub") and result.is_exact and np.array_equal(result.low, np.rint(result.low)):
+            return result  # formulas count indices in floats
         return result.widened(error) if error else result
 
     def epsilons(self, node: Node) -> int:

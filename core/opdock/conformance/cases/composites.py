@@ -64,6 +64,13 @@ def _image_cases(dtype: DType) -> Iterator[Case]:
     for mode in ("nearest", "linear", "cubic"):
         yield case(Call("Resize", x, scales=(1.0, 1.0, 2.0, 2.0), mode=mode), dtype, f"{mode}-doubled")
         yield case(Call("Resize", x, sizes=(2, 6, 3, 17), mode=mode), dtype, f"{mode}-uneven")
+    gain, bias = (Data(dtype, (6,), constant=True) for _ in range(2))
+    yield case(Call("GroupNormalization", x, gain, bias, num_groups=2), dtype, "2-groups")
+    yield case(Call("Einsum", x, x, equation="bcqd,bckd->bqk"), dtype, "scores")
+    for interleaved, name in enumerate(("halves", "interleaved")):
+        cosines, sines = (Data(dtype, (2, 5, 8), between(-1, 1)) for _ in range(2))
+        rotated = Call("RotaryEmbedding", Data(dtype, (2, 3, 5, 16)), cosines, sines, interleaved=interleaved)
+        yield case(rotated, dtype, name)
     yield case(Call("LpPool", x, kernel_shape=[2, 3], p=2), dtype, "2x3")
     indexed = Call("MaxPool", Data(dtype, x.shape, _tied), kernel_shape=[2, 2], strides=[2, 2], output_count=2)
     yield case(indexed, dtype, "indices")
@@ -81,7 +88,7 @@ def _recurrent_cases(dtype: DType) -> Iterator[Case]:
 def _rare_cases() -> Iterator[Case]:
     image, x = Data(FLOAT32, (2, 3, 9, 11)), Data(FLOAT32, (3, 12, 2))
     regions = Data.of([[1, 0, 1, 6, 7], [0, 2, 2, 10, 5]], FLOAT32)
-    boxes, images = Data.of([[0.5, 1, 6.5, 7], [2, 2, 10, 6]], FLOAT32), Data.of([1, 0], INT64)
+    boxes, images = Data.of([[0.7, 1.3, 6.1, 7.2], [2.1, 2.2, 9.3, 6.5]], FLOAT32), Data.of([1, 0], INT64)
     yield case(Call("MaxRoiPool", image, regions, pooled_shape=(2, 3)), FLOAT32, "2x3")
     aligned = Call("RoiAlign", image, boxes, images, output_height=2, output_width=2, sampling_ratio=2)
     yield case(aligned, FLOAT32, "2x2")

@@ -94,5 +94,8 @@ def cases() -> Iterator[Case]:
             yield from _layer_cases("MatMul", f"{rows}x{depth}x{columns}", x, (depth, columns))
         for name, (shape, filters, attributes) in list(CONVOLUTIONS.items())[parity::2]:
             yield from _layer_cases("Conv", name, _bytes(dtype, shape), filters, **attributes)
+    for bits in (4, 8):
+        inputs = _bytes(UINT8, (5, 3, 16)), _scale(0.02, 5, 3, 1), Data.of(np.full((5, 3, 1), 7), FLOAT32)
+        yield case(Call("DequantizeBlocks", *inputs, bits=bits), UINT8, f"{bits}-bits")
     for length in (1, 67, 1031):
         yield case(Call("DynamicQuantizeLinear", Data(FLOAT32, (length,)), output_count=3), FLOAT32, str(length))
