@@ -43,6 +43,7 @@ def test_one_operator_in_two_phases(backend, a):
     stream.synchronize()
     assert_array_equal(y, A @ A)
     assert executor.outputs["Y"] == executor.inputs["B"] == SPEC
+    assert "MatMul" in executor.explain()
 
 
 def test_reruns_see_new_contents_and_new_tensors(add, a, y):

@@ -12,8 +12,14 @@ import onnx
 import opdock
 from opdock import Quantization, ops
 from opdock.ir.dtypes import FLOATS, INTEGERS, NUMBERS
+from opdock.plugin import HostCall
 
 RNG = np.random.default_rng(0)
+
+
+@pytest.fixture(autouse=True)
+def _native_kernels_only(monkeypatch):
+    monkeypatch.setattr(HostCall, "__call__", lambda call, _: pytest.fail(f"{call.step.kernel.op} ran on NumPy"))
 
 
 def floats(*shape):

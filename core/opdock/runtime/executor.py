@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Self
 from opdock.errors import InputError
 from opdock.runtime.call import Call, Computation, Invocation, Rerun, check_tensor
 from opdock.runtime.containers import Pack, TensorList
+from opdock.runtime.explanation import Explanation
 from opdock.runtime.layout import dense_layout
 from opdock.runtime.named import Named
 from opdock.runtime.tensor import Tensor
@@ -85,6 +86,13 @@ class Executor:
             raise InputError(f"this {self.op} executor was released{why}: plan another")
         return call
 
+    def explain(self) -> str:
+        """Each step's backend and kernel, as for a model."""
+        self.check_alive()
+        if self._computation is None:
+            raise InputError("a trimmed executor cannot be explained")
+        return Explanation.of(self._computation.runner).render()
+
     def release(self) -> None:
         """Frees its program and prepared constants, once work that is already enqueued is done."""
         self._call = self._computation = None
@@ -93,7 +101,7 @@ class Executor:
         self._bound.clear()
 
     def trim(self) -> None:
-        """Lets go of `memory.preparation`. Captures and strided inputs compile anew, so they are refused after this."""
+        """Lets go of `memory.preparation`. Captures, strided inputs and `explain` are refused after this."""
         self.check_alive().source = self._computation = None
         self.memory = replace(self.memory, preparation=0)
 

@@ -60,7 +60,7 @@ class Work:
             raise BackendError(f"{self.label} was unfinished when this process forked: synchronize before forking")
         if self.is_ahead:
             raise InputError("a callback cannot wait for its own stream, or for work that was enqueued after it")
-        if not self.finished.wait(timeout):
+        if not self.finished.wait(None if timeout is None else min(timeout, threading.TIMEOUT_MAX)):
             raise StreamTimeoutError(f"{self.label} has not finished after {timeout} seconds")
 
 
@@ -102,8 +102,12 @@ class Worker:
             raise BackendError("a stream does not survive a fork: make a new one in this process")
         work = Work(label, self.serial)
         work.held.append(action)
-        self.last = work
-        self._thread.submit(self._perform, work, after)
+        earlier, self.last = self.last, work
+        try:
+            self._thread.submit(self._perform, work, after)
+        except RuntimeError as error:
+            self.last = earlier
+            raise BackendError(f"the stream's thread cannot take {label}: {error}") from error
         return work
 
     def submit(self, launch: Launch, buffers: Sequence[Buffer], workspace: Buffer) -> None:
