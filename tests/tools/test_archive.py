@@ -5,6 +5,7 @@ import subprocess
 import sys
 import zipfile
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import fields
 from pathlib import Path
 
 import ml_dtypes
@@ -73,6 +74,14 @@ def saved():
 def test_everything_survives_a_round_trip():
     opdock.load(varied()).save("varied.opdock")
     check_varied(opdock.load("varied.opdock"))
+
+
+def test_no_field_of_a_graph_is_left_out():
+    source = opdock.load("model.onnx").source
+    graph = Encoder(lambda data: 0).graph(source)
+    assert graph.keys() == {field.name for field in fields(source)} - {"files"}
+    assert graph["nodes"][0].keys() == {field.name for field in fields(source.nodes[0])}
+    assert graph["inputs"][0].keys() == {field.name for field in fields(source.inputs[0])}
 
 
 @pytest.mark.parametrize("version", range(1, archive.FORMAT + 1))

@@ -57,7 +57,9 @@ def test_a_step_with_no_named_result_is_blamed_with_its_reader(install):
     install("fault", [faulty("Conv", forget_the_tail)], target="cpu")
     graph = "g (float[1, 2, 4, 4] x) => (float[] y) { c = Conv(x, w, b) y = Tanh(c) }"
     model = opdock.load(parse(graph, w=noise(3, 2, 1, 1), b=noise(3)), overrides="fault")
-    assert "make_c" in Comparison(model, {"x": noise(1, 2, 4, 4)}).run().first_bad.nodes
+    diff = Comparison(model, {"x": noise(1, 2, 4, 4)}).run()
+    assert "make_c" in diff.first_bad.nodes
+    assert [diff.steps[index].step.package for index in diff.first_bad.also_blamed] == ["fault-package"]
 
 
 def test_it_follows_a_plan_that_data_splits(install):
@@ -71,6 +73,18 @@ def test_integers_must_be_exact(install):
     install("fault", [faulty("MatMul", lambda values: values.put(0, values[0] + 1))], target="cpu")
     model = opdock.load(parse("g (int64[8, 8] x) => (int64[8, 8] y) { y = MatMul(x, x) }"), overrides="fault")
     assert Comparison(model, {"x": np.full((8, 8), 10**6)}).run().first_bad.nodes == ("make_y",)
+
+
+@pytest.mark.parametrize(("elements", "steps", "is_bad"), [(1, 1, False), (1, 2, True), (64, 1, True)])
+def test_quantising_may_round_a_few_elements_otherwise(install, elements, steps, is_bad):
+    def multiply(a, b, *, out, epilogue):
+        out[...] = epilogue(a @ b)
+        out.reshape(-1)[:elements] += steps
+
+    install("rounder", [HostKernel("MatMul", multiply, fuses=True)], target="cpu")
+    graph = "g (float[8, 8] x) => (int8[8, 8] y) { p = MatMul(x, x) y = QuantizeLinear(p, scale, zero) }"
+    model = opdock.load(parse(graph, scale=np.float32(0.25), zero=np.int8(0)), overrides="rounder")
+    assert bool(Comparison(model, {"x": noise(8, 8)}).run().first_bad) == is_bad
 
 
 @pytest.mark.parametrize(

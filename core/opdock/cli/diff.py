@@ -68,6 +68,9 @@ def _show(result: Diff, everything: bool) -> None:
         say(f"Output {name}: relative error {error.relative:.1e}, largest difference {error.absolute:.1e}.")
     if bad := result.first_bad:
         say(f"First bad step: {bad.index}, {bad.step.title} on {bad.step.backend}, kernel {bad.step.routine}.", "red")
+        if bad.also_blamed:
+            earlier = some((f"{index} ({result.steps[index].step.title})" for index in bad.also_blamed), 6)
+            say(f"The fault may also lie in steps before it whose results have no name to check: {earlier}.", "red")
         say(f"Its nodes: {', '.join(bad.nodes)}", "red")
     else:
         say("No bad step.", "green")

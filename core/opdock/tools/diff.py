@@ -32,7 +32,7 @@ from opdock.tools.tensor_files import writer_for
 TOLERANCES: Mapping[Precision, float] = {"exact": 1e-4, "fast": 1e-2}
 _TYPE_TOLERANCES = {FLOAT16: 1e-2, BFLOAT16: 5e-2}
 # Where a step quantises, the last bit of a float decides some roundings.
-_QUANTISED_TOLERANCE = 2e-2
+_QUANTISED_TOLERANCE = 5e-2
 _MOST_ROUNDED_OTHERWISE = 0.1
 
 log = logging.getLogger("opdock")
@@ -48,6 +48,7 @@ class StepDiff:
     own: Distance | None = None
     accumulated: Distance | None = None
     is_bad: bool = False
+    also_blamed: list[int] = field(default_factory=list)  # the unchecked steps that lead to a bad one
     expected: dict[str, Any] = field(default_factory=dict, repr=False)  # its right outputs, if it is bad
 
 
@@ -106,19 +107,21 @@ class Comparison:
             step.accumulated = Distance.worst([distance(result, pure), step.accumulated or Distance()])
             if own.share and self._is_too_far(own, expected, nodes := self._nodes_behind([name], step)):
                 step.is_bad, step.expected[name] = True, expected
-                step.nodes = self._blamed(step, nodes)
+                self._share_blame(step, nodes)
             expected = np.asarray(result, expected.dtype) if is_tensor(expected) and is_tensor(result) else result
             captures[position] = step, expected  # in the model's type, which a device may have narrowed
         return expected
 
     def _is_too_far(self, own: Distance, expected: Any, nodes: Sequence[SourceNode]) -> bool:
         precision = self.model.targets[0].options.precision
-        quantises = any("Quantize" in node.op or "QLinear" in node.op for node in nodes)
+        quantisers = sum("Quantize" in node.op or "QLinear" in node.op for node in nodes)
         if is_tensor(expected) and expected.dtype.kind in "iub":
-            rounds = quantises or precision == "fast"
-            return not rounds or own.absolute > 1 or own.share > max(_MOST_ROUNDED_OTHERWISE, 1 / expected.size)
+            # A second quantiser with finer steps magnifies what the first one rounded otherwise.
+            is_near = own.absolute <= 1 or (quantisers > 1 and own.peak <= _QUANTISED_TOLERANCE)
+            is_rare = own.share <= max(_MOST_ROUNDED_OTHERWISE, 1 / expected.size)
+            return not ((quantisers or precision == "fast") and is_near and is_rare)
         by_type = _TYPE_TOLERANCES.get(expected.dtype, 0) if is_tensor(expected) else 0
-        usual = max(TOLERANCES[precision], by_type, _QUANTISED_TOLERANCE * quantises)
+        usual = max(TOLERANCES[precision], by_type, _QUANTISED_TOLERANCE if quantisers else 0)
         return max(own.relative, own.peak) > (usual if self.tolerance is None else self.tolerance)
 
     def _nodes_behind(self, names: Iterable[str], step: StepDiff) -> list[SourceNode]:
@@ -133,12 +136,13 @@ class Comparison:
     def _seen_before(self, name: str, step: StepDiff) -> list[Any]:
         return [item for maker, item in self.captured.get(name, ()) if name and maker.index < step.index]
 
-    def _blamed(self, step: StepDiff, nodes: Sequence[SourceNode]) -> tuple[str, ...]:
-        """Its own nodes, and those of the unchecked steps that lead to it."""
+    def _share_blame(self, step: StepDiff, nodes: Sequence[SourceNode]) -> None:
         labels = {node.label for node in nodes}
-        unchecked = (earlier for earlier in self.steps[: step.index] if earlier.own is None)
-        leading = (label for earlier in unchecked for label in earlier.step.sources if label in labels)
-        return tuple(dict.fromkeys([*step.nodes, *leading]))
+        for earlier in self.steps[: step.index]:
+            shared = [label for label in earlier.step.sources if label in labels]
+            if shared and earlier.own is None and earlier.index not in step.also_blamed:
+                step.also_blamed.append(earlier.index)
+                step.nodes = tuple(dict.fromkeys([*step.nodes, *shared]))
 
     def write_step(self, step: StepDiff, folder: Path) -> None:
         """Writes a bad step as `step.opdock`, with `inputs.npz` and `expected.npz`."""

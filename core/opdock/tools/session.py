@@ -66,6 +66,8 @@ class NodeArg:
 
     @classmethod
     def of(cls, spec: TensorSpec) -> NodeArg:
+        if spec.dtype == object and spec.shape is None:
+            return cls(spec.name, "unknown", [])  # a sequence, a map or an optional
         element = _ONNX_TYPE_NAMES.get(spec.dtype.name, spec.dtype.name.replace("_", ""))
         return cls(spec.name, f"tensor({element})", list(spec.shape or ()))
 
