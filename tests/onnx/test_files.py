@@ -136,6 +136,10 @@ def test_a_model_in_the_hugging_face_cache(tmp_path):
     (folder / "model.onnx").symlink_to("../../../blobs/1")
     (folder / "model.onnx_data").symlink_to("../../../blobs/2")
     assert_same(only_output(folder / "model.onnx", feeds), wanted, atol=1e-4)
+    (tmp_path / "blobs" / "2").rename(tmp_path / "private")
+    (tmp_path / "blobs" / "2").symlink_to(tmp_path / "private")
+    with pytest.raises(opdock.ModelError, match="outside the model's folder"):
+        opdock.load(folder / "model.onnx")
 
 
 def test_the_hub_is_asked_for_external_data_too(tmp_path, monkeypatch):

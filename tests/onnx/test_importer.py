@@ -91,6 +91,16 @@ def test_functions_pass_on_attributes_defaults_and_omitted_inputs():
     assert_same(list(results.values()), list(F32([[-8, 2], [-2, 2], [-1, 2]])))
 
 
+def test_a_function_takes_a_graph_that_reads_the_callers_values():
+    choice = helper.make_node("If", ["c"], ["y"])
+    for name in "then_branch", "else_branch":
+        referring(choice, name, "graph", onnx.AttributeProto.GRAPH)
+    net, branch = Net(), Net()
+    y = net.node("local.Either", net.input(True), graph=branch.graph(branch.Neg(net.input(F32([3])))))
+    model = net.model(y, functions=[function("Either", ["c"], ["y"], [choice], attributes=["graph"])])
+    assert opdock.load(model).run(net.feeds)[y].tolist() == [-3]
+
+
 def test_a_function_has_its_own_opset():
     net, x = Net(), draw(2, 3, 4)
     old = function("Old", ["x"], ["y"], [helper.make_node("Softmax", ["x"], ["y"])], opset=11)
@@ -98,11 +108,11 @@ def test_a_function_has_its_own_opset():
     assert_same(y, np.exp(x) / np.exp(x).sum((1, 2), keepdims=True))
 
 
-@pytest.mark.parametrize("op", ["HardSwish", "LogSoftmax"])
-def test_onnx_function_bodies_stand_in_for_missing_definitions(op, monkeypatch):
+@pytest.mark.parametrize(("op", "others"), [("HardSwish", []), ("CastLike", [np.float16(0)])])
+def test_onnx_function_bodies_stand_in_for_missing_definitions(op, others, monkeypatch):
     monkeypatch.delitem(OPERATORS, op)
     net = Net()
-    y = net.node(op, net.Reshape(net.Neg(net.input(draw(6))), ints(2, 3)))
+    y = net.node(op, net.Reshape(net.Neg(net.input(draw(6))), ints(2, 3)), *others)
     model = opdock.load(net.model(y), onnx_reference=False)
     assert op not in {node.op for node in model.source.nodes}
     net.matches_onnxruntime(y)
@@ -124,6 +134,11 @@ def test_rare_operators_go_to_the_reference_and_are_labelled():
     words, numbers = model.run({"words": ["a", "b"]}).values()
     assert (words.tolist(), numbers.tolist()) == ([["ax"], ["bx"]], [[-1], [-7]])
     assert "onnx.reference" in str(model.explain())
+
+
+def test_stored_strings_come_back_as_they_are():
+    net, words = Net(), np.array(["1", "é", ""], object)
+    assert_same(net.run(net.Identity(words), net.constant(words[:0])), [words, words[:0]])
 
 
 def test_the_reference_can_be_switched_off(monkeypatch):

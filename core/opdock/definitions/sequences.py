@@ -60,6 +60,8 @@ def elements(tensor: Any) -> list[Any]:
 
 
 def scalar(tensor: Any) -> Any:
+    if type(tensor) is np.ndarray and tensor.size == 1:  # a Loop asks on every iteration
+        return tensor.item()
     items = elements(tensor)
     require(len(items) == 1, f"an input that must have one element has {len(items)}")
     if not dims.is_static(items):

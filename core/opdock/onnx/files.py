@@ -67,18 +67,11 @@ class StoredModel:
             raise outside
         if self._address:
             return download(posixpath.join(posixpath.dirname(self._address), posixpath.normpath(location)))
-        path = self._path.parent / location
-        if not Path(os.path.realpath(path)).is_relative_to(self._path.parent.resolve()) and not self._beside(path):
+        path = Path(os.path.realpath(self._path.parent / location))
+        # In the Hugging Face cache, the model and its data are both links into one folder of blobs.
+        if not path.is_relative_to(self._path.parent.resolve()) and path.parent != self._path.resolve().parent:
             raise outside
         return path
-
-    def _beside(self, path: Path) -> bool:
-        """Whether this and the model are links into one folder, as in the Hugging Face cache."""
-        assert self._path is not None
-        if not (path.is_symlink() and self._path.is_symlink()):
-            return False
-        theirs, ours = ((link.parent / link.readlink()).parent.resolve() for link in (path, self._path))
-        return theirs == ours
 
 
 def _parsed(data: Array, name: str) -> onnx.ModelProto:
@@ -87,6 +80,8 @@ def _parsed(data: Array, name: str) -> onnx.ModelProto:
         for magic, reason in _NOT_MODELS.items():
             if start.startswith(magic):
                 raise DecodeError(reason)
+        if start[4:8] == b"ORTM":
+            raise DecodeError("it is in ONNX Runtime's own format; use the .onnx file that it was made from")
         if not start:
             raise DecodeError("it is empty")
         return parse_model(data.data)

@@ -19,7 +19,7 @@ from opdock.ir.spec import TensorSpec
 from opdock.onnx.attributes import constant_value, one_node_model, read_attribute
 from opdock.onnx.files import ModelSource, StoredModel
 from opdock.onnx.opsets import upgrade
-from opdock.onnx.protos import check_expansion, check_nesting, check_node_count, function_key, in_order
+from opdock.onnx.protos import check_expansion, check_nesting, check_node_count, function_key, in_order, reads
 from opdock.onnx.quantization import with_quantization
 from opdock.onnx.schemas import Schema, find_schema, plain_domain, read_opsets
 from opdock.onnx.tensors import read_spec, read_tensor
@@ -128,9 +128,10 @@ class _Importer:
         return scope.names[name]
 
     def hold(self, name: str, array: Array, scope: _Scope) -> None:
-        scope.constants[name] = constant(array)
+        is_text = array.dtype == object
+        scope.constants[name] = Value(array.dtype, array.shape, constant=array) if is_text else constant(array)
         self.types.hold(name, array)
-        self.strings_seen |= array.dtype == object
+        self.strings_seen |= is_text
 
     def graph(self, graph: onnx.GraphProto, scope: _Scope) -> SourceGraph:
         check_nesting(scope.depth)
@@ -247,10 +248,14 @@ class _Importer:
         check_nesting(scope.depth + 1)
         if len(node.inputs) > len(function.input) or any(node.outputs[len(function.output) :]):
             raise ModelError(f"the function has {len(function.input)} inputs and {len(function.output)} outputs")
+        captured = {name: scope.find(name) for name in reads(proto)[len(proto.input) :]}
+        if captured and captured.keys() & {*function.input, *(name for item in function.node for name in item.output)}:
+            raise UnsupportedError("a graph that it is given reads a name that the function also defines")
+        given = dict.fromkeys(function.input, "") | dict(zip(function.input, node.inputs, strict=False))
         inner = replace(
             scope,
             opsets={**scope.opsets, **read_opsets(function.opset_import)},
-            names=ChainMap(dict.fromkeys(function.input, "") | dict(zip(function.input, node.inputs, strict=False))),
+            names=ChainMap(given, captured),
             arguments={**defaults, **{attribute.name: attribute for attribute in proto.attribute}},
             caller=node.name,
             depth=scope.depth + 1,

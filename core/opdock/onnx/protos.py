@@ -50,7 +50,7 @@ def check_expansion(nodes: Iterable[onnx.NodeProto], functions: Mapping[Function
     check_node_count(count(nodes, 0))
 
 
-def _reads(node: onnx.NodeProto, depth: int = 0) -> Sequence[str]:
+def reads(node: onnx.NodeProto, depth: int = 0) -> Sequence[str]:
     """Its inputs, and what its subgraphs read from outside."""
     check_nesting(depth)
     names = list(node.input)
@@ -58,7 +58,7 @@ def _reads(node: onnx.NodeProto, depth: int = 0) -> Sequence[str]:
         own = {item.name for item in (*graph.input, *graph.initializer)}
         own |= {sparse.values.name for sparse in graph.sparse_initializer}
         own |= {name for inner in graph.node for name in inner.output}
-        read = [*(name for inner in graph.node for name in _reads(inner, depth + 1)), *(o.name for o in graph.output)]
+        read = [*(name for inner in graph.node for name in reads(inner, depth + 1)), *(o.name for o in graph.output)]
         names += [name for name in read if name not in own]
     return names
 
@@ -67,7 +67,7 @@ def in_order(nodes: Iterable[onnx.NodeProto], defined: Container[str]) -> Iterat
     """Producers first, which files do not always keep to. The caller adds each node's outputs to `defined`."""
     waiting: defaultdict[str, list[tuple[onnx.NodeProto, Iterator[str]]]] = defaultdict(list)
     for listed in nodes:
-        pending = [(listed, iter(_reads(listed)))]
+        pending = [(listed, iter(reads(listed)))]
         while pending:
             node, names = item = pending.pop()
             if missing := next((name for name in names if name and name not in defined), None):

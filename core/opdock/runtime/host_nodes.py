@@ -11,6 +11,7 @@ from opdock.errors import UnsupportedError
 from opdock.ir.graph import Value
 from opdock.ir.operator import find_operator
 from opdock.ir.source import SourceGraph, SourceNode, Subgraph
+from opdock.runtime.signature import handed_on
 from opdock.runtime.target import Target, suggest_cpu
 
 Run: TypeAlias = Callable[[Sequence[Any]], list[Any]]
@@ -63,10 +64,12 @@ class HostNode:
 
 def _specialised(graph: SourceGraph, captured: Sequence[Value | None]) -> tuple[list[int], SourceGraph]:
     """Weights that a graph captures become its constants, to be prepared once. Also lists the inputs that are left."""
-    specs = graph.inputs[len(graph.inputs) - len(captured) :]
-    pairs = zip(specs, captured, strict=True)
-    constants = {spec.name: value for spec, value in pairs if value is not None and value.constant is not None}
+    own = len(graph.inputs) - len(captured)
+    names = [spec.name for spec in graph.inputs[own:]]
+    known = {name: value for name, value in zip(names, captured, strict=True) if value is not None}
+    constants = {name: value for name, value in known.items() if value.constant is not None}
+    specs = [*graph.inputs[:own], *(handed_on(name, known) for name in names)]
     read = set(graph.names_read()) - constants.keys()
-    used = [position for position, spec in enumerate(graph.inputs) if spec.name in read]
-    inputs = tuple(graph.inputs[position] for position in used)
+    used = [position for position, spec in enumerate(specs) if spec.name in read]
+    inputs = tuple(specs[position] for position in used)
     return used, replace(graph, inputs=inputs, constants={**graph.constants, **constants})

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import threading
 from collections import deque
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -19,6 +19,7 @@ import numpy as np
 from opdock.errors import BackendError, Error, InputError, ModelError
 from opdock.graph.trace import InputsNeeded, Trace, trace
 from opdock.ir.dims import Assumptions, Undecidable
+from opdock.ir.dtypes import Array
 from opdock.ir.graph import Graph, Value
 from opdock.ir.source import SourceGraph, ValueList
 from opdock.ir.spec import TensorSpec
@@ -26,41 +27,49 @@ from opdock.plugin.buffer import Buffer, HostBuffer
 from opdock.runtime.feeds import dense
 from opdock.runtime.host_nodes import HostNode, Run
 from opdock.runtime.pipeline import BoundPipeline, Pipeline
-from opdock.runtime.signature import Generaliser, Signature, is_tensor
+from opdock.runtime.signature import Generaliser, Signature, handed_on, is_tensor
 from opdock.runtime.target import Target
 
 MAX_PLANS = 32
 MAX_BINDINGS = 256
 
+# Of what is read after a pipeline: its position in the pipeline's outputs, an input's name, a constant, or a sequence.
+_Origin: TypeAlias = "int | str | Array | list[_Origin]"
+
 
 class Plan:
+    """With `shares`, an output that is an input, a constant or another output is handed back as it is, not copied."""
+
     def __init__(
-        self, source: SourceGraph, signature: Signature, assumptions: Assumptions, targets: Sequence[Target]
+        self,
+        source: SourceGraph,
+        signature: Signature,
+        assumptions: Assumptions,
+        targets: Sequence[Target],
+        *,
+        shares: bool = False,
     ) -> None:
         self.source, self.signature, self.assumptions = source, signature, assumptions
-        names = [spec.name for spec in source.inputs]
+        given = dict(zip((spec.name for spec in source.inputs), signature.values, strict=True))
+        fed = {n: value for n, value in enumerate(signature.values) if value is not None and value.known is None}
+        self.fed = tuple(fed)
         with assumptions.recording():
-            traced = trace(source, dict(zip(names, signature.values, strict=True)))
+            traced = trace(source, given)
+            runner_of = partial(_subgraph_runner, source, targets)
+            self.on_host = [HostNode(node, traced.values, targets, runner_of) for node in traced.on_host]
+            self.rest = Runner(_remainder(source, traced), targets, shares=True) if traced.deferred else None
             later = [name for node in traced.on_host + traced.deferred for name in node.inputs if name]
             wanted = [*later, *(spec.name for spec in source.outputs)]
             results = [traced.values[name] for name in wanted if name in traced.values]
-            self.is_whole = (
-                not (traced.on_host or traced.deferred) and len(results) == len(wanted) and all(map(is_tensor, results))
-            )
-            self.on_host = [
-                HostNode(node, traced.values, targets, partial(_subgraph_runner, source, targets))
-                for node in traced.on_host
-            ]
-            self.rest = Runner(_remainder(source, traced), targets) if traced.deferred else None
-            # For each name that is read after the pipeline: a constant, an output's position, or a list of those.
-            self._delivered: dict[str, Any] = {}
+            usable = {value for value in results if value.node} if shares else list(filter(is_tensor, results))
+            self.is_whole = not (self.on_host or self.rest) and len(usable) == len(wanted)
+            self._delivered: dict[str, _Origin] = {}
             if not self.is_whole:
+                names = {value: source.inputs[position].name for position, value in fed.items()}
                 positions: dict[Value, int] = {}
-                made = traced.values.keys() - set(names)
-                self._delivered = {name: _source_of(traced.values[name], positions) for name in wanted if name in made}
+                made = (name for name in wanted if name in traced.values and name not in given)
+                self._delivered = {name: _origin(traced.values[name], names, positions) for name in made}
                 results = list(positions)
-            fed = {n: value for n, value in enumerate(signature.values) if value is not None and value.known is None}
-            self.fed = tuple(fed)
             self.pipeline = Pipeline(Graph(tuple(fed.values()), tuple(results)), targets)
 
     def run(self, bound: BoundPipeline, inputs: Sequence[Any]) -> list[Any]:
@@ -79,27 +88,30 @@ class Plan:
 
     def finish(self, results: Sequence[Any], values: dict[str, Any]) -> None:
         """Adds the pipeline's results to the named values, and then those of the nodes on the host."""
-        for name, source in self._delivered.items():
-            values[name] = _fetched(source, results)
+        for name, origin in self._delivered.items():
+            values[name] = _fetched(origin, results, values)
         for node in self.on_host:
             node.run(values)
 
 
 def _subgraph_runner(parent: SourceGraph, targets: Sequence[Target], graph: SourceGraph) -> Run:
-    return Runner(replace(graph, files=parent.files), targets).evaluate
+    return Runner(replace(graph, files=parent.files), targets, shares=True).evaluate
 
 
-def _source_of(value: Value, positions: dict[Value, int]) -> Any:
+def _origin(value: Value, names: Mapping[Value, str], positions: dict[Value, int]) -> _Origin:
     if isinstance(value, ValueList):
-        return [_source_of(item, positions) for item in value.items]
-    # A view does not own its memory, so the caller will get a copy.
-    return positions.setdefault(value, len(positions)) if value.constant is None else value.constant.view()
+        return [_origin(item, names, positions) for item in value.items]
+    if value.constant is not None:
+        return value.constant.view()  # which does not own its memory, so a caller gets a copy
+    return names[value] if value in names else positions.setdefault(value, len(positions))
 
 
-def _fetched(source: Any, results: Sequence[Any]) -> Any:
-    if isinstance(source, list):
-        return [_fetched(item, results) for item in source]
-    return results[source] if isinstance(source, int) else source
+def _fetched(origin: _Origin, results: Sequence[Any], values: Mapping[str, Any]) -> Any:
+    if isinstance(origin, int):
+        return results[origin]
+    if isinstance(origin, list):
+        return [_fetched(item, results, values) for item in origin]
+    return values[origin] if isinstance(origin, str) else origin
 
 
 def _remainder(source: SourceGraph, traced: Trace) -> SourceGraph:
@@ -107,15 +119,7 @@ def _remainder(source: SourceGraph, traced: Trace) -> SourceGraph:
     read = dict.fromkeys(name for node in traced.deferred for name in node.inputs if name and name not in made)
     known = {name: traced.values[name] for name in read if name in traced.values}
     constants = {name: value for name, value in known.items() if value.constant is not None}
-    inputs = [
-        TensorSpec(
-            known[name].dtype, [size if isinstance(size, int) else str(size) for size in known[name].shape], name
-        )
-        if name in known and is_tensor(known[name])
-        else TensorSpec(np.dtype(object), None, name)
-        for name in read
-        if name not in constants
-    ]
+    inputs = [handed_on(name, known) for name in read if name not in constants]
     outputs = tuple(spec for spec in source.outputs if spec.name in made)
     return SourceGraph(tuple(inputs), outputs, tuple(traced.deferred), constants, files=source.files)
 
@@ -124,8 +128,8 @@ Launcher: TypeAlias = Callable[[Plan, BoundPipeline, Sequence[Any]], list[Any]]
 
 
 class Runner:
-    def __init__(self, source: SourceGraph, targets: Sequence[Target]) -> None:
-        self.source, self.targets = source, targets
+    def __init__(self, source: SourceGraph, targets: Sequence[Target], *, shares: bool = False) -> None:
+        self.source, self.targets, self._shares = source, targets, shares
         self.plans: deque[Plan] = deque(maxlen=MAX_PLANS)
         self._generaliser = Generaliser(source.inputs)
         self._needed: set[str] = set()  # inputs whose contents decide a shape
@@ -190,7 +194,9 @@ class Runner:
         while True:
             signature = self._generaliser.observed(inputs, self._needed, concrete=concrete)
             try:
-                return Plan(self.source, signature, Assumptions(signature.bind(inputs)), self.targets)
+                return Plan(
+                    self.source, signature, Assumptions(signature.bind(inputs)), self.targets, shares=self._shares
+                )
             except InputsNeeded as needed:
                 self._needed |= needed.names
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -13,6 +13,7 @@ from opdock.ir.dims import Dim, Size, Sizes
 from opdock.ir.dtypes import INT32, INT64, DType
 from opdock.ir.graph import Value, constant
 from opdock.ir.operator import MAX_SYMBOLIC_ELEMENTS
+from opdock.ir.source import untyped
 from opdock.ir.spec import TensorSpec
 
 
@@ -28,6 +29,14 @@ class Shaped(Protocol):
 
 def is_tensor(item: Any) -> bool:
     return hasattr(item, "dtype") and item.dtype.kind not in "OUS"
+
+
+def handed_on(name: str, values: Mapping[str, Value]) -> TensorSpec:
+    """An input of a later plan. Sizes that are symbols here are so there too, from its first run."""
+    if name not in values or not is_tensor(values[name]):
+        return untyped([name])[0]
+    value = values[name]
+    return TensorSpec(value.dtype, [size if isinstance(size, int) else str(size) for size in value.shape], name)
 
 
 @dataclass
