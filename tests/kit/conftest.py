@@ -2,7 +2,6 @@ import os
 import subprocess
 import sys
 import textwrap
-from pathlib import Path
 
 import pytest
 
@@ -36,11 +35,11 @@ class Site:
         (self.folder / f"{package}.py").write_text(textwrap.dedent(source))
 
     def python(self, *arguments):
-        path = os.pathsep.join(map(str, [self.folder, Path(__file__).parents[1]]))
+        path = str(self.folder)
         return subprocess.run(
             [sys.executable, *map(str, arguments)],
             cwd=self.folder,
-            env=os.environ | {"PYTHONPATH": path, "PYTEST_ADDOPTS": ""},
+            env=os.environ | {"PYTHONPATH": path},
             capture_output=True,
             text=True,
             check=False,

@@ -1,6 +1,7 @@
 """The example packages and a new backend, installed as wheels by tox's `plugin` environment."""
 
 import json
+import os
 import subprocess
 import sys
 from importlib import metadata
@@ -65,17 +66,10 @@ def test_an_override_runs_only_when_it_is_enabled():
     assert conformance("--backend", "cpu", "--overrides", "extras", "--only", "Softmax/float32")["declined"] == 0
 
 
-def test_a_new_backend_passes_as_it_is_written(tmp_path):
-    """Its wheel was made from another copy of the same folder."""
-    subprocess.run([sys.executable, "-m", "opdock.cli", "new-backend", tmp_path / "fresh"], check=True)
-    folder = tmp_path / "fresh"
-    run = subprocess.run(
-        [sys.executable, "-P", "-m", "pytest", "-q", f"--basetemp={tmp_path / 'inner'}"],
-        cwd=folder,
-        capture_output=True,
-        text=True,
-        check=False,
-    )
+def test_a_new_backend_passes_as_it_is_written():
+    folder = Path(os.environ["FRESH_BACKEND"])
+    command = [sys.executable, "-P", "-m", "pytest", "-q"]  # -P: import the wheel, not the folder
+    run = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
     assert run.returncode == 0, run.stdout[-3000:]
     report = conformance("--backend", "fresh", "--claims", folder / "claims.txt", "--record", folder / "claims.txt")
     assert f"{report['passed'] + 1} passed" in run.stdout  # one more checks that something is claimed
