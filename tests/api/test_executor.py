@@ -138,6 +138,8 @@ def test_variadic_slots_hold_lists(backend, a, y):
         ("Reshape", [SPEC, TensorSpec(np.int64, (1,))], {}, "constants"),
         ("Range", [TensorSpec(np.int64, ())] * 3, {}, "constants"),
         ("Exp", [SPEC], {"constants": {"W": A}}, "no slot"),
+        ("Exp", [SPEC], {"outputs": 0}, "cannot have 0 outputs"),
+        ("Exp", [SPEC], {"constants": [A]}, "mapping"),
         ("NonZero", [SPEC], {}, "needs data"),
     ],
 )

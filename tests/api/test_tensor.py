@@ -57,6 +57,8 @@ def test_python_data_gets_default_types():
         lambda: opdock.tensor([1e300]),
         lambda: opdock.tensor(np.ma.array([1, 2], mask=[0, 1])),
         lambda: opdock.tensor([1], backend=3),
+        lambda: opdock.tensor([1], quantization=0.5),
+        lambda: TensorSpec((2, 3), np.float32),
         lambda: opdock.empty((-1,)),
         lambda: opdock.empty((2.5,)),
         lambda: opdock.empty((1 << 30, 1 << 30)),

@@ -22,6 +22,8 @@ class Quantization:
     axis: int | None = None
 
     def __post_init__(self) -> None:
+        if not isinstance(self.axis, int | np.integer | None):
+            raise InputError(f"a quantisation's axis must be an integer, not {self.axis!r}")
         for name, kinds in (("scale", "iufV"), ("zero_point", "iu")):
             numbers = np.asarray(getattr(self, name))
             if numbers.dtype.kind not in kinds or numbers.ndim > (self.axis is not None):
@@ -59,8 +61,11 @@ class TensorSpec:
     quantization: Quantization | None = None
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "dtype", np.dtype(self.dtype))
-        object.__setattr__(self, "shape", None if self.shape is None else tuple(self.shape))
+        try:
+            object.__setattr__(self, "dtype", np.dtype(self.dtype))
+            object.__setattr__(self, "shape", None if self.shape is None else tuple(self.shape))
+        except TypeError as error:
+            raise InputError(f"a TensorSpec takes a dtype and then a shape: {error}") from error
 
     @property
     def size(self) -> Any:

@@ -143,6 +143,12 @@ class ScalarList(_CheckedTuple):
     _check = staticmethod(lambda value, _: Scalar(value))
 
 
+def as_mapping(given: Any, what: str) -> Mapping[Any, Any]:
+    if not isinstance(given, Mapping | None):
+        raise InputError(f"{what} must be a mapping, not a {type(given).__name__}")
+    return given or {}
+
+
 def _as_text(given: Any, what: str) -> str:
     if not isinstance(given, str):
         raise InputError(f"{what} must be a string, not {given!r}")
@@ -155,6 +161,12 @@ def _as_ints(given: Any, what: str) -> tuple[int, ...]:
 
 def _as_floats(given: Any, what: str) -> tuple[float, ...]:
     return tuple(FloatArray(given, what))
+
+
+def _as_copied_array(given: Any, what: str) -> Array:
+    if not isinstance(given, OPERAND_TYPES):  # a tensor could change behind the plan's back
+        raise InputError(f"{what} must be an array, not {given!r}")
+    return np.array(given)
 
 
 def _as_plain(given: Any, what: str) -> Any:
@@ -173,7 +185,7 @@ _CHECKS: list[tuple[Any, Callable[[Any, str], Any]]] = [
     (Sequence[Dim], _as_ints),
     (Shape, _as_ints),
     (Sequence[float], _as_floats),
-    (Array, lambda given, _: np.array(given)),
+    (Array, _as_copied_array),
 ]
 
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias, overload
 
 from opdock.errors import InputError
 from opdock.ir.spec import TensorSpec
+from opdock.runtime.attributes import as_mapping
 from opdock.runtime.tensor import Tensor
 
 if TYPE_CHECKING:
@@ -113,11 +114,12 @@ class Pack:
     ) -> None:
         self._slots: dict[SlotKey, tuple[Content, bool]] = {}
         self.bound: BoundExecutor | None = None  # the checks of the last run, which hold until the pack changes
-        if both := (const or {}).keys() & (mutable or {}).keys():
+        const, mutable = as_mapping(const, "const"), as_mapping(mutable, "mutable")
+        if both := const.keys() & mutable.keys():
             raise InputError(f"the slot {both.pop()!r} cannot be both const and mutable")
-        for slot, content in (const or {}).items():
+        for slot, content in const.items():
             self.add_const(slot, content)
-        for slot, content in (mutable or {}).items():
+        for slot, content in mutable.items():
             self.add(slot, content)
 
     def _put(self, slot: SlotKey, content: Content | Iterable[Tensor], *, mutable: bool) -> None:

@@ -16,7 +16,7 @@ from opdock.ir.operator import Operator, Slot, find_operator
 from opdock.ir.source import SourceGraph, SourceNode
 from opdock.ir.spec import TensorSpec
 from opdock.plugin.backend import Precision
-from opdock.runtime.attributes import Scalar, as_array, checked_attributes
+from opdock.runtime.attributes import Scalar, as_array, as_int, checked_attributes
 from opdock.runtime.call import Call, Computation, Invocation, check_tensor
 from opdock.runtime.layout import Layout, Place, find_place
 from opdock.runtime.runner import Runner
@@ -76,16 +76,14 @@ def _call_on_anything(
         elif op == "Pow" and index and type(item) in (int, float) and item in (1, 2, 3):
             keys.append(Scalar(item, beside))  # as a constant, it turns into products
         else:
-            tensors.append(
-                item if type(item) is Tensor else as_tensor(item, plain_dtype(operator, index, beside), place)
-            )
-            keys.append(tensors[-1].layout)
+            tensor = item if type(item) is Tensor else as_tensor(item, plain_dtype(operator, index, beside), place)
+            tensors.append(tensor)
+            keys.append(tensor.layout)
     if _is_hashable((attributes, precision)):
         return _call(op, attributes, precision, *keys), tensors
     attributes = tuple(checked_attributes(operator, dict(attributes)).items())
-    return (_call if _is_hashable((attributes, precision)) else _call.__wrapped__)(
-        op, attributes, precision, *keys
-    ), tensors
+    make = _call if _is_hashable((attributes, precision)) else _call.__wrapped__
+    return make(op, attributes, precision, *keys), tensors
 
 
 def _is_hashable(key: object) -> bool:
@@ -172,11 +170,11 @@ def single_node(
     operator: Operator[Any], inputs: Sequence[TensorSpec | Value | None], attributes: Mapping[str, Any]
 ) -> SourceGraph:
     attributes = checked_attributes(operator, attributes)
-    count = attributes.pop("output_count", None) or _usual_count(operator, inputs, attributes)
+    count = as_int(attributes.pop("output_count", _usual_count(operator, inputs, attributes)), "outputs")
     names, outputs = slot_names(operator.inputs, len(inputs)), slot_names(operator.outputs, count)
     if len(names) < len(inputs):
         raise InputError(f"{operator.name} has at most {len(names)} inputs, not {len(inputs)}")
-    if len(outputs) != count:
+    if not 0 < count == len(outputs):
         raise InputError(f"{operator.name} cannot have {count} outputs")
     named = list(zip(names, inputs, strict=True))
     for index, slot in enumerate(operator.inputs):

@@ -75,7 +75,7 @@ def _picked(size: int, item: Any) -> range | int:
     raise InputError(f"an index is an integer, a slice of integers with a step other than 0, ... or None, not {item!r}")
 
 
-def permute(shape: tuple[int, ...], axes: Sequence[int]) -> Selection:
+def permute(shape: tuple[int, ...], axes: Any) -> Selection:
     rank = len(shape)
     order = [axis + rank if axis < 0 else axis for axis in IntArray(axes, "the axes")] or [*reversed(range(rank))]
     if sorted(order) != [*range(rank)]:

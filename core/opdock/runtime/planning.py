@@ -15,7 +15,7 @@ from opdock.ir.operator import Operator, Slot, find_operator
 from opdock.ir.source import SourceGraph
 from opdock.ir.spec import TensorSpec
 from opdock.plugin.backend import Precision
-from opdock.runtime.attributes import as_array
+from opdock.runtime.attributes import as_array, as_mapping
 from opdock.runtime.call import Computation
 from opdock.runtime.containers import TensorList
 from opdock.runtime.eager import plain_dtype, single_node
@@ -45,7 +45,7 @@ def plan(
     """
     targets = choose_targets(backend, precision, threads, overrides)
     operator = find_operator(op)
-    runner = Runner(_source(operator, specs, attributes or {}, constants or {}, outputs), targets)
+    runner = Runner(_source(operator, specs, attributes, constants, outputs), targets)
     slots = [slot.name for slot in (*operator.inputs, *operator.outputs)]
     return Executor(Computation(op, runner, find_place(backend)), slots, one_shot=one_shot)
 
@@ -63,7 +63,7 @@ def refusal(
     """Why `plan` would refuse these arguments, in words, or None. It compiles and prepares nothing."""
     targets = choose_targets(backend, precision, None, overrides)
     try:
-        source = _source(find_operator(op), specs, attributes or {}, constants or {}, outputs)
+        source = _source(find_operator(op), specs, attributes, constants, outputs)
         inputs = {
             spec.name: Value(spec.dtype, spec.shape) if spec.size else constant(np.empty(spec.shape, spec.dtype))
             for spec in source.inputs
@@ -87,8 +87,8 @@ def supports(op: str, *specs: Any, **options: Any) -> bool:
 def _source(
     operator: Operator[Any],
     specs: Sequence[Any],
-    attributes: Mapping[str, Any],
-    constants: Mapping[Any, Any],
+    attributes: Mapping[str, Any] | None,
+    constants: Mapping[Any, Any] | None,
     outputs: int | None,
 ) -> SourceGraph:
     given = [
@@ -96,7 +96,7 @@ def _source(
         for spec in specs
         for item in (spec if isinstance(spec, list | tuple | TensorList) else [spec])
     ]
-    known = _known(operator, constants, next((spec.dtype for spec in given if spec), FLOAT32))
+    known = _known(operator, as_mapping(constants, "constants"), next((spec.dtype for spec in given if spec), FLOAT32))
     inputs: list[Any] = list(given)
     stated = _states_constants(operator.inputs, given, known)
     for index in sorted(known):
@@ -105,7 +105,7 @@ def _source(
     for slot, item in zip(operator.inputs, inputs, strict=False):
         if slot.static and isinstance(item, TensorSpec):
             raise InputError(f"{operator.name}'s {slot.name!r} decides a shape, so give its value in constants")
-    return single_node(operator, inputs, {**attributes, "output_count": outputs})
+    return single_node(operator, inputs, {**as_mapping(attributes, "attributes"), "output_count": outputs})
 
 
 def _spec(given: Any) -> TensorSpec:

@@ -79,6 +79,8 @@ class Tensor:
 
     def described(self, name: str, quantization: Quantization | None) -> Tensor:
         """Sets the name and the quantisation, which must fit the shape, and returns this tensor."""
+        if not isinstance(name, str) or not isinstance(quantization, Quantization | None):
+            raise InputError(f"a name is a string and a quantisation a Quantization, not {name!r} and {quantization!r}")
         if quantization is not None:
             quantization.check(self.dtype, self.shape)
         self.name, self.quantization = name, quantization
@@ -162,9 +164,11 @@ class Tensor:
         """A view, by integers, slices, `...` and None."""
         return self._selected(indexing.select(self.shape, index))
 
-    def transpose(self, *axes: int) -> Tensor:
+    def transpose(self, *axes: int | Sequence[int]) -> Tensor:
         """A view with the axes in this order, or else reversed."""
-        return self._selected(indexing.permute(self.shape, axes))
+        return self._selected(
+            indexing.permute(self.shape, axes[0] if len(axes) == 1 and np.iterable(axes[0]) else axes)
+        )
 
     @property
     def T(self) -> Tensor:  # noqa: N802 - NumPy's name
