@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from opdock.definitions.quantization import dequantize_linear, quantize_linear
 from opdock.plugin import Backend, Graph, Node, Options, Program, Value, rewrite
-from opdock_npu.compiler.kernels import COPIER, TYPES, NpuKernel
+from opdock_npu.compiler.kernels import COPIER, TYPES, NpuKernel, tensor_inputs
 from opdock_npu.memory import DeviceBuffer, DeviceMemory
 from opdock_npu.precision import is_float32_work
 from opdock_npu.profile import BUILT_IN, load_profile
@@ -28,7 +28,7 @@ class NpuBackend(Backend):
         return self.memory.allocate(nbytes)
 
     def refusal(self, node: Node, options: Options) -> str | None:
-        if foreign := [value.dtype for value in (*node.inputs, *node.outputs) if value.dtype not in TYPES]:
+        if foreign := [value.dtype for value in (*tensor_inputs(node), *node.outputs) if value.dtype not in TYPES]:
             return f"it has no {foreign[0]}"
         if node.op in _CONVERSIONS and node.inputs[0].constant is None:
             return None

@@ -120,7 +120,7 @@ SIZES = tuple(dtype.itemsize for dtype in DTYPES)
 BUFFERS = (Space.STAGING, Space.LEFT, Space.RIGHT, Space.ACCUMULATOR, Space.VECTOR)
 
 # The engine that copies from the first space to the second.
-ROUTES = {
+ROUTES: dict[tuple[int, int], Unit] = {
     (Space.MEMORY, Space.STAGING): Unit.LOAD,
     (Space.IMMEDIATE, Space.STAGING): Unit.LOAD,
     (Space.MEMORY, Space.VECTOR): Unit.FETCH,
@@ -148,7 +148,7 @@ SIGNATURES = {
         "TO_FLOAT": "fi",
         "TO_INT": "ifii",
         "QUANTIZE": "ifffi",
-        "DEQUANTIZE": "fiff",
+        "DEQUANTIZE": "fifff",
     }.items()
     for name in names.split()
 }

@@ -4,6 +4,7 @@ The vector unit and the accumulators are 32 bits wide. Under "fast", operands of
 layers are rounded to float16. Under "exact", the chip takes only the float32 that is part of narrower arithmetic.
 """
 
+from collections import defaultdict
 from collections.abc import Sequence
 
 import numpy as np
@@ -14,16 +15,14 @@ LARGEST_HALF = 65504
 
 _PRODUCTS = frozenset({"Conv", "MatMul", "DotProductAttention"})
 _CONVERSIONS = frozenset({"Cast", "QuantizeLinear", "DequantizeLinear"})
-_MOVES = frozenset({"Concat", "Pad"})
+_MOVES = frozenset({"Concat", "Gather", "Pad"})
 
 
 def is_float32_work(node: Node) -> bool:
     """False where float32 is only the working type of an operator on float16 or on integers."""
     if node.op in _PRODUCTS:
-        return (
-            (node.op == "DotProductAttention"
-            and node.output.dtype == dtypes.FLOAT32)
-            or not all(map(_fits_half, node.inputs))
+        return (node.op == "DotProductAttention" and node.output.dtype == dtypes.FLOAT32) or not all(
+            map(_fits_half, node.inputs)
         )
     pending, seen = [node], {node}
     while pending:
@@ -54,11 +53,12 @@ def _fits_half(value: Value) -> bool:
 
 
 def kept_in_float32(steps: Sequence[Step], precision: str) -> set[Allocation]:
-    """Under "fast": statistics, and the scores and masks of a softmax, which may hold float32's lowest value."""
+    """Under "fast": statistics, the steps of one operator, and a softmax's scores and masks, which may be huge."""
     if precision == "exact":
         return {step.outputs[0].allocation for step in steps}
     masks: set[Allocation] = set()
-    statistics: set[Allocation] = set()
+    others: set[Allocation] = set()
+    readers: defaultdict[Allocation, list[Step]] = defaultdict(list)
     for step in reversed(steps):
         op, output = step.kernel.op, step.outputs[0]
         if op == "Softmax":
@@ -67,9 +67,21 @@ def kept_in_float32(steps: Sequence[Step], precision: str) -> set[Allocation]:
             masks.update(view.allocation for view in step.inputs[3:])
         if output.allocation in masks:
             masks.update(view.allocation for view in (*step.operands, *(step.inputs if op in _MOVES else ())))
-        if op.startswith("Reduce") or all(size == 1 for size in output.shape) or _has_huge_literal(step):
-            statistics.add(output.allocation)
-    return masks | statistics
+        is_statistic = op.startswith("Reduce") or all(size == 1 for size in output.shape)
+        if (
+            is_statistic
+            or _has_huge_literal(step)
+            or all(_continues(step, next_) for next_ in readers[output.allocation])
+        ):
+            others.add(output.allocation)
+        for view in (*step.inputs, *step.operands):
+            readers[view.allocation].append(step)
+    return masks | others
+
+
+def _continues(step: Step, reader: Step) -> bool:
+    """Whether the reader goes on with the same node of the model, on the vector unit."""
+    return reader.kernel.op not in _PRODUCTS and not set(step.sources).isdisjoint(reader.sources)
 
 
 def _has_huge_literal(step: Step) -> bool:

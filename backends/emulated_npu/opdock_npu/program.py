@@ -29,10 +29,9 @@ from opdock.plugin import (
     dtypes,
 )
 from opdock_npu import isa
-from opdock_npu.compiler.assembler import Assembler
 from opdock_npu.compiler.layer import Layer
+from opdock_npu.compiler.linker import assemble
 from opdock_npu.compiler.placement import Home, Placement, kernel_of
-from opdock_npu.compiler.tiles import immediate
 from opdock_npu.isa import Space, Symbol
 from opdock_npu.memory import DeviceBuffer
 from opdock_npu.precision import LARGEST_HALF
@@ -65,7 +64,7 @@ class NpuProgram(Program):
         key = hashlib.blake2b(repr(recipe).encode(), digest_size=16).hexdigest()
         simulation = self._restore(key, symbols)
         if simulation is None:
-            simulation = Simulation(self._assemble(layers), symbols, self.profile)
+            simulation = Simulation(assemble(self.kernels, layers, self.profile), symbols, self.profile)
             self.saved[key] = zlib.compress(simulation.code.tobytes(), 1)
             for oldest in list(self.saved)[:-MAX_SAVED]:
                 self.saved.pop(oldest, None)
@@ -84,16 +83,6 @@ class NpuProgram(Program):
             simulation = Simulation(np.frombuffer(stored, isa.INSTRUCTION).copy(), symbols, self.profile)
             return simulation if simulation.step_count == len(self.steps) else None
         return None
-
-    def _assemble(self, layers: Sequence[Layer]) -> Array:
-        assembler = Assembler(self.profile)
-        for kernel, layer in zip(self.kernels, layers, strict=True):
-            output = layer.output
-            for box in layer.format.padding(output.shape, isa.SIZES[output.type]) if layer.format else ():
-                assembler.cores[0].write(output, box, immediate(0, output.type))
-            kernel.emit(assembler, layer)
-            assembler.barrier()
-        return assembler.code
 
 
 def _described(info: StepInfo, layer: Layer) -> StepInfo:
@@ -128,10 +117,9 @@ class NpuLaunch(Launch):
         """Yields each step's result, while it is still in memory."""
         tensors = []
         for home, symbol in zip(self.program.homes, self.simulation.symbols, strict=True):
+            tensor = home.buffer if home.argument is None else buffers[home.argument]
             if home.slot is not None:
                 tensor = workspace.part(self.offsets[home.slot], symbol.nbytes)
-            else:
-                tensor = home.buffer if home.argument is None else buffers[home.argument]
             if not isinstance(tensor, DeviceBuffer) or tensor.nbytes < symbol.nbytes:
                 raise BackendError(f"the tensor {home.name!r} needs {symbol.nbytes:,} bytes of the NPU's own memory")
             tensors.append(tensor)

@@ -24,9 +24,6 @@ from opdock_npu.profile import Profile
 
 Item = TypeVar("Item")
 
-_WORDS = isa.INSTRUCTION.itemsize // 4
-_ZEROS = [0] * _WORDS
-
 
 @dataclass(slots=True)
 class _Issued:
@@ -92,7 +89,7 @@ class Core:
         return Pool(space, kind, range(start, self._used[space], size))
 
     def copy(self, target: Tile, source: Tile) -> Tile:
-        route = Space(min(source.space, Space.MEMORY)), Space(min(target.space, Space.MEMORY))
+        route = min(source.space, Space.MEMORY), min(target.space, Space.MEMORY)
         self._issue_loops(Opcode.COPY, isa.ROUTES[route], 0, (target, source))
         return target
 
@@ -187,12 +184,11 @@ def _loops(opcode: Opcode, layouts: tuple[tuple[Ints, Ints], ...]) -> tuple[Ints
 
 
 class Assembler:
-    def __init__(self, profile: Profile) -> None:
-        self.profile, self._words = profile, array.array("i")
-        self._start_step()
+    """One step, on all cores."""
 
-    def _start_step(self) -> None:
-        self.cores = [Core(number, self.profile) for number in range(self.profile.cores)]
+    def __init__(self, profile: Profile) -> None:
+        self.profile = profile
+        self.cores = [Core(number, profile) for number in range(profile.cores)]
 
     def share(self, work: Sequence[Item]) -> Iterator[tuple[Core, Sequence[Item]]]:
         """Deals the work out in runs of neighbours, which tend to read the same data."""
@@ -200,11 +196,10 @@ class Assembler:
         for core in self.cores[:count]:
             yield core, work[core.number * len(work) // count : (core.number + 1) * len(work) // count]
 
-    def barrier(self) -> None:
+    def finish(self) -> Array:
+        """The instructions, with a barrier after them."""
+        encoded = array.array("i")
         for words in itertools.chain(*(core.instructions() for core in self.cores), [[int(Opcode.BARRIER)]]):
-            self._words.fromlist(words + _ZEROS[len(words) :])
-        self._start_step()
-
-    @property
-    def code(self) -> Array:
-        return np.frombuffer(self._words, np.int32).view(isa.INSTRUCTION).copy()
+            encoded.fromlist(words)
+            encoded.frombytes(bytes(isa.INSTRUCTION.itemsize - encoded.itemsize * len(words)))
+        return np.frombuffer(encoded, isa.INSTRUCTION)

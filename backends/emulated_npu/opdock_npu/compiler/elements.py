@@ -3,6 +3,9 @@
 import itertools
 import math
 
+import numpy as np
+
+from opdock.plugin import index_error
 from opdock_npu.compiler.assembler import Assembler
 from opdock_npu.compiler.layer import CUT, Epilogue, Layer
 from opdock_npu.compiler.tiles import Box, Ints, box_within, boxes, ceil_divide, extents, immediate, shifted
@@ -51,6 +54,27 @@ def concatenate(assembler: Assembler, layer: Layer) -> None:
         epilogue = Epilogue(core, layer.arranged(order))
         for x, source, target in share:
             epilogue.finish(target, core.read(x, source, pool.take(extents(source))))
+
+
+def gather(assembler: Assembler, layer: Layer) -> None:
+    """The indices are known, so each is a transfer of its own. Their axes go outermost, to make those few and large."""
+    (x,), axis, limit = layer.inputs, layer.attributes["axis"], tile_limit(assembler.profile, 1)
+    count, size = layer.output.rank - x.rank + 1, x.shape[axis]
+    indices = np.reshape(layer.attributes["indices"], layer.output.shape[axis : axis + count])
+    if (outside := indices[(indices < -size) | (indices >= size)]).size:
+        raise index_error(outside.flat[0], size)
+    others = [n for n in x.order if n != axis]
+    x = x.arranged([axis, *others])
+    layer = layer.arranged([*range(axis, axis + count), *(n if n < axis else n + count - 1 for n in others)])
+    for core, share in assembler.share(_cut(assembler.profile, layer.output.shape, limit)):
+        pool = core.pool(Space.VECTOR, x.type.lane, limit)
+        epilogue = Epilogue(core, layer)
+        for box in share:
+            chosen = (indices[tuple(slice(span.start, span.stop) for span in box[:count])] % size).ravel().tolist()
+            tile = pool.take((len(chosen), *extents(box[count:])))
+            for row, index in enumerate(chosen):
+                core.read(x, (range(index, index + 1), *box[count:]), tile.narrowed(0, row, row + 1))
+            epilogue.finish(box, tile.viewed(extents(box)))
 
 
 def pad(assembler: Assembler, layer: Layer) -> None:

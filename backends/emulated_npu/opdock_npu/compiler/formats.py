@@ -24,7 +24,7 @@ class Format(Enum):
     FRACTAL_NZ = -1, -2  # matrices: [N/C0, M/16, 16, C0], after any batch axes
 
     def blocked_axis(self, rank: int) -> int:
-        return self.value[0] % rank
+        return int(self.value[0]) % rank
 
     def order(self, rank: int) -> Ints:
         """The axes from the outermost in memory. The blocked one stands for its blocks, and C0 comes after all."""
@@ -54,7 +54,8 @@ class Format(Enum):
 
     def unpack(self, elements: Array, shape: Ints) -> Array:
         padded = np.empty(tuple(map(int, self.padded(shape, elements.itemsize))), elements.dtype)
-        self._in_memory_order(padded).flat = elements
+        blocks = self._in_memory_order(padded)
+        blocks[...] = elements.reshape(blocks.shape)
         return padded[tuple(map(slice, shape))]
 
     def _in_memory_order(self, padded: Array) -> Array:

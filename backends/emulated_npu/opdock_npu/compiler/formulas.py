@@ -15,6 +15,7 @@ from opdock_npu.isa import SIGNATURES, Function, Type
 _RENAMED = {"Where": "SELECT", "BitwiseAnd": "AND", "BitwiseOr": "OR", "BitwiseXor": "XOR"}
 # Their results are as narrow as their operands, so they need no rounding or wrapping.
 _EXACT = {"Max", "Min", "Where", "Floor", "Round", "Equal", "Less", *_RENAMED}
+_NO_ADDEND = real(-0.0)  # adding it changes nothing, not even the sign of a zero
 
 
 @dataclass(frozen=True, eq=False)
@@ -98,9 +99,12 @@ def _fused(function: Function, arguments: list[_Spelled]) -> _Call | None:
     for first, second in (arguments, arguments[::-1]) if function in (Function.ADD, Function.MUL) else ():
         if function == Function.ADD and (factors := _arguments(first, Function.MUL)):
             return _float(Function.MUL_ADD, *factors, second)
+        scaled = _arguments(first, Function.DEQUANTIZE)
+        if function == Function.ADD and scaled and scaled[-1] is _NO_ADDEND:
+            return _float(Function.DEQUANTIZE, *scaled[:-1], second)
         converted, zero = _arguments(first, Function.SUB) or (first, real(0))
         if function == Function.MUL and (integer := _arguments(converted, Function.TO_FLOAT)):
-            return _float(Function.DEQUANTIZE, *integer, zero, second)
+            return _float(Function.DEQUANTIZE, *integer, zero, second, _NO_ADDEND)
     return None
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
-from opdock.plugin import POINTWISE, DType, Kernel, Node, Order, View, dtypes
+from opdock.plugin import POINTWISE, DType, Kernel, Node, Order, Value, View, dtypes
 from opdock_npu.compiler import attention, elements, folds, formulas, products, rows
 from opdock_npu.compiler.assembler import Assembler
 from opdock_npu.compiler.formats import Format
@@ -14,6 +14,7 @@ from opdock_npu.isa import DTYPES, Function
 
 TYPES = frozenset({*DTYPES, dtypes.BOOL})
 FLOATS = frozenset({dtypes.FLOAT16, dtypes.FLOAT32})
+MAX_INDICES = 1 << 14  # each is an instruction
 _BYTES = frozenset({dtypes.INT8, dtypes.UINT8})
 
 
@@ -45,6 +46,11 @@ class NpuKernel(Kernel):
         return inputs[0].order if self.emit is attention.attention else None
 
 
+def tensor_inputs(node: Node) -> tuple[Value, ...]:
+    """The inputs that the chip holds. A Gather's indices become part of its instructions."""
+    return node.inputs[:1] if node.op == "Gather" else node.inputs
+
+
 def _unless_depthwise(node: Node) -> str | None:
     outputs, inputs = node.inputs[1].shape[:2]
     return None if inputs == 1 and outputs == node.attributes["group"] > 1 else "the convolution is not depthwise"
@@ -57,6 +63,12 @@ def _unless_zero_points_are_constant_in_depth(node: Node) -> str | None:
     else:
         varying = (*node.inputs[2].shape[-1:], *node.inputs[3].shape[-2:-1])
     return None if all(size == 1 for size in varying) else "a zero point varies along the axis that is summed"
+
+
+def _unless_indices_are_known(node: Node) -> str | None:
+    if (indices := node.inputs[1].constant) is None:
+        return "its DMA engines take only addresses that are known when compiling"
+    return f"it gathers at most {MAX_INDICES:,} indices" if indices.size > MAX_INDICES else None
 
 
 COPIER = NpuKernel(POINTWISE, "vector formula", elements.pointwise, objects=formulas.refusal)
@@ -77,6 +89,7 @@ KERNELS = (
     NpuKernel("Softmax", "vector softmax", rows.softmax, FLOATS),
     NpuKernel("Normalize", "vector normalisation", rows.normalize, FLOATS),
     NpuKernel("Concat", "DMA concatenation", elements.concatenate),
+    NpuKernel("Gather", "DMA gather", elements.gather, objects=_unless_indices_are_known),
     NpuKernel("Pad", "DMA padding", elements.pad),
     *(
         NpuKernel(

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from opdock.ir.operator import contents
 from opdock.plugin import (
     Allocation,
     Arena,
@@ -75,14 +76,17 @@ class Placement:
     def _layer(self, step: Step) -> Layer:
         kernel, (output,) = kernel_of(step), step.outputs
         packings = dict(enumerate((kernel.format, kernel.weights))) if kernel.weights else {}
+        attributes, views = dict(step.node.attributes) if step.node else {}, step.inputs
+        if step.node and kernel.op == "Gather":
+            attributes["indices"], views = contents(step.node.inputs[1]), views[:1]
         try:
-            inputs = tuple(self._tensor(view, packings.get(index)) for index, view in enumerate(step.inputs))
+            inputs = tuple(self._tensor(view, packings.get(index)) for index, view in enumerate(views))
         except BackendError as error:
             raise blame(error, kernel.op, step.sources) from error
         zero_points = {index: view.allocation.constant for index, view in enumerate(step.inputs) if index > 1}
         return Layer(
             kernel.op,
-            dict(step.node.attributes) if step.node else {},
+            attributes,
             inputs,
             tuple(map(self._tensor, step.operands)),
             Formula.of(step.epilogue or Expression.identity(output.dtype)),
@@ -119,9 +123,9 @@ class Placement:
             self.homes.append(replace(home, name=home.name or f"tensor {len(self.homes)}"))
         return self._spaces[key]
 
-    def _upload(self, view: View, key: Hashable, contents: Callable[[], Array]) -> int:
+    def _upload(self, view: View, key: Hashable, make: Callable[[], Array]) -> int:
         def upload() -> DeviceBuffer:
-            data = as_bytes(contents())
+            data = as_bytes(make())
             buffer = self._allocate(data.size)
             buffer.write(data)
             return buffer
@@ -161,7 +165,7 @@ def _axes_in(whole: View, view: View) -> list[int | None] | None:
 
 
 def _choose_formats(steps: Sequence[Step]) -> dict[Allocation, Format]:
-    """A tensor is blocked if a kernel that writes or reads it asks so, and no reader slices or reshapes it."""
+    """A tensor is blocked if a kernel asks so, it is not mostly padding, and no reader slices or reshapes it."""
     views: defaultdict[Allocation, list[View]] = defaultdict(list)
     wanted: dict[Allocation, Format] = {}
     for step in steps:
@@ -174,5 +178,11 @@ def _choose_formats(steps: Sequence[Step]) -> dict[Allocation, Format]:
     return {
         allocation: blocking
         for allocation, blocking in wanted.items()
-        if all(_axes_in(views[allocation][0], view) is not None for view in views[allocation])
+        if _is_mostly_data(views[allocation][0], blocking)
+        and all(_axes_in(views[allocation][0], view) is not None for view in views[allocation])
     }
+
+
+def _is_mostly_data(view: View, blocking: Format) -> bool:
+    padded = blocking.padded(view.shape, min(view.dtype.itemsize, 2))
+    return 2 * dims.typical(dims.product(view.shape)) > dims.typical(dims.product(padded))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -50,6 +51,7 @@ def real(number: float) -> Tile:
     return immediate(number, Type.FLOAT32)
 
 
+@lru_cache(maxsize=1024)
 def row_major(shape: Ints) -> Ints:
     return tuple(itertools.accumulate(shape[:0:-1], int.__mul__, initial=1))[::-1] if shape else ()
 

@@ -44,8 +44,9 @@ class Simulation:
         self._orders = np.split(order, np.searchsorted(stream.step[order], np.arange(stream.step[-1]) + 1))
         is_written = np.array([False] * Space.MEMORY + [symbol.given for symbol in symbols])
         self._peaks = [check_step(stream, order, is_written) for order in self._orders]
-        if not is_written[Space.MEMORY :].all():
-            raise ProgramError(f"the tensor {symbols[is_written[Space.MEMORY :].argmin()].name!r} is left unwritten")
+        for symbol, done in zip(symbols, is_written[Space.MEMORY :], strict=True):
+            if not done:
+                raise ProgramError(f"the tensor {symbol.name!r} is left unwritten")
         self._origins, self._scratch_bytes = stream.origins, scratch_bytes(code)
 
     @property

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import numba
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
@@ -13,6 +14,8 @@ TILE_ROWS, TILE_COLUMNS = 8, 16
 
 Jitted = TypeVar("Jitted", bound=Callable[..., Any])
 intrinsic: Callable[[Callable[..., Any]], Callable[..., Any]] = _intrinsic
+# Numba compiles a helper again for every literal or narrower integer that it is called with.
+int64 = cast(Callable[[Any], int], np.int64)
 
 _INT, _FLOAT = ir.IntType(32), ir.FloatType()
 _SMALLEST_NORMAL_HALF, _HALF_OVERFLOW, _INFINITY = 0x38800000, 0x477FF000, 0x7F800000  # as float32 bits

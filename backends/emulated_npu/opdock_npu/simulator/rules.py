@@ -96,7 +96,6 @@ class Stream:
     def _check_alignment(self) -> None:
         needed = self.itemsize.copy()
         needed[self.opcode == Opcode.MATMUL, :3] = isa.ALIGNMENT
-        needed[np.isin(self.opcode, (Opcode.MAP, Opcode.FOLD)), 0] = isa.ALIGNMENT
         self.reject((self.space >= Space.STAGING) & (self.address % needed != 0), "misaligned address")
 
 
@@ -113,7 +112,7 @@ def _is_legal(form: bytes) -> bool:
     if opcode == Opcode.COPY and len(spaces) == 2:
         to, kind = types
         converts = to == kind or to == kind.lane or kind == to.lane
-        return converts and isa.ROUTES.get((Space(spaces[1]), Space(spaces[0]))) == unit
+        return converts and isa.ROUTES.get((spaces[1], spaces[0])) == unit
     if opcode == Opcode.MATMUL and unit == Unit.MATRIX and spaces[:3] == [Space.ACCUMULATOR, Space.LEFT, Space.RIGHT]:
         has_zero_points = len(spaces) == 5 and {*spaces[3:]} <= {Space.IMMEDIATE, Space.STAGING}
         is_integer = has_zero_points and types[0] == Type.INT32 and {*types[1:]} <= _BYTES

@@ -1,6 +1,6 @@
 """Executes instructions. It trusts them: `rules` has checked every address and type.
 
-All of it is in one file because Numba's cache does not notice changes to callees in other files.
+Numba's cache watches this file alone, so touch it after changing `native` or `isa`.
 """
 
 import math
@@ -14,6 +14,7 @@ from opdock_npu.simulator.native import (
     TILE_COLUMNS,
     TILE_ROWS,
     helper,
+    int64,
     jit,
     multiply_tile,
     pointer,
@@ -23,7 +24,6 @@ from opdock_npu.simulator.native import (
 
 _ROW = 1024  # the vector unit is simulated this many lanes at a time
 _EXACT_DEPTH = 256  # so many products of 9-bit integers sum exactly in float32
-_FLOAT32 = np.int64(Type.FLOAT32)
 
 
 def scratch_bytes(code: Array) -> int:
@@ -56,7 +56,7 @@ def execute(order: Array, code: Array, bases: Array, scratch: int) -> int:
         elif opcode == Opcode.MATMUL:
             _multiply(detail != 0, shape, operands, addresses, scratch)
         else:
-            overflowed = _run_vector(opcode == Opcode.FOLD, np.int64(detail), shape, operands, addresses, scratch, held)
+            overflowed = _run_vector(opcode == Opcode.FOLD, int64(detail), shape, operands, addresses, scratch, held)
         if overflowed:
             return done
     return len(order)
@@ -99,9 +99,9 @@ def _convert(target: int, to: int, source: int, kind: int, plane: tuple[int, ...
 
 @helper
 def _copy(shape: Array, operands: Array, addresses: Array) -> bool:
-    to, kind = np.int64(operands[0, TYPE]), np.int64(operands[1, TYPE])
+    to, kind = int64(operands[0, TYPE]), int64(operands[1, TYPE])
     out, at = operands[0, STRIDES:], operands[1, STRIDES:]
-    plane = np.int64(shape[3]), np.int64(shape[4]), np.int64(out[3]), np.int64(out[4]), np.int64(at[3]), np.int64(at[4])
+    plane = int64(shape[3]), int64(shape[4]), int64(out[3]), int64(out[4]), int64(at[3]), int64(at[4])
     overflowed = False
     for i in range(shape[0]):
         for j in range(shape[1]):
@@ -114,14 +114,14 @@ def _copy(shape: Array, operands: Array, addresses: Array) -> bool:
 
 @helper
 def _widen(target: int, pitch: int, source: int, kind: int, rows: int, columns: int, down: int, across: int) -> None:
-    lane = _FLOAT32 if kind == Type.FLOAT16 else np.int64(Type.INT32)
-    _convert(target, lane, source, kind, (rows, columns, pitch, np.int64(1), np.int64(down), np.int64(across)))
+    lane = int64(Type.FLOAT32) if kind == Type.FLOAT16 else int64(Type.INT32)
+    _convert(target, lane, source, kind, (rows, columns, pitch, int64(1), int64(down), int64(across)))
 
 
 @helper
 def _multiply(accumulates: bool, shape: Array, operands: Array, addresses: Array, scratch: int) -> None:
     """Products of float16 or 9-bit numbers are exact in float32, so one routine serves both, on any processor."""
-    rows, columns, whole_depth = np.int64(shape[2]), np.int64(shape[3]), np.int64(shape[4])
+    rows, columns, whole_depth = int64(shape[2]), int64(shape[3]), int64(shape[4])
     kinds = operands[:, TYPE].astype(np.int64)
     is_integer = kinds[0] == Type.INT32
     height = -(-rows // TILE_ROWS) * TILE_ROWS
@@ -133,17 +133,17 @@ def _multiply(accumulates: bool, shape: Array, operands: Array, addresses: Array
         product = right + 4 * depth * pitch
         left = product + 4 * height * pitch
         zeros = left + 4 * height * depth
-        one, none = np.int64(1), np.int64(0)
+        one, none = int64(1), int64(0)
         _widen(left, depth, addresses[1] + start, kinds[1], rows, depth, whole_depth, one)
         _widen(right, pitch, addresses[2] + start * columns, kinds[2], depth, columns, columns, one)
         if is_integer:
-            _widen(zeros, none, addresses[3], kinds[3], one, rows, none, np.int64(operands[3, STRIDES + 2]))
+            _widen(zeros, none, addresses[3], kinds[3], one, rows, none, int64(operands[3, STRIDES + 2]))
             floats, integers, zero = pointer(left, np.float32), pointer(left, np.int32), pointer(zeros, np.int32)
             for i in range(rows):
                 offset = zero[i]
                 for k in range(i * depth, (i + 1) * depth):
                     floats[k] = np.int32(integers[k] - offset)
-            _widen(zeros, none, addresses[4], kinds[4], one, columns, none, np.int64(operands[4, STRIDES + 3]))
+            _widen(zeros, none, addresses[4], kinds[4], one, columns, none, int64(operands[4, STRIDES + 3]))
             for k in range(depth):
                 floats, integers = pointer(right + 4 * k * pitch, np.float32), pointer(right + 4 * k * pitch, np.int32)
                 for j in range(columns):
@@ -171,7 +171,7 @@ def _run_vector(
     while count < OPERANDS and operands[count, SPACE] != Space.NONE:
         count += 1
     is_float = operands[1, TYPE] == Type.FLOAT32
-    rows, overflowed, one = addresses.copy(), False, np.int64(1)
+    rows, overflowed, one = addresses.copy(), False, int64(1)
     held[:] = 0  # the address whose lane each scratch row repeats
     for i in range(shape[0] * shape[1] * shape[2]):
         outer = i // (shape[1] * shape[2]), i // shape[2] % shape[1], i % shape[2]
@@ -196,10 +196,10 @@ def _run_vector(
                     continue
                 terms = rows[1]
                 if count == 3:
-                    _apply(np.int64(Function.MUL), is_float, length, scratch, terms, rows[2], one, one)
+                    _apply(int64(Function.MUL), is_float, length, scratch, terms, rows[2], one, one)
                     terms = scratch
                 if operands[0, STRIDES + 4] == 0 and length > 1:
-                    _apply(np.int64(Function.MOVE), is_float, length, scratch, terms, one, one, one)
+                    _apply(int64(Function.MOVE), is_float, length, scratch, terms, one, one, one)
                     terms = scratch
                     while length > 1:  # a tree, as in hardware
                         half = length // 2
@@ -264,8 +264,9 @@ def _apply(
             steps, low = np.rint(a[i] / b[i]) + c[i], np.float32(lowest[i])
             z[i] = np.int32(np.float32(0) if steps != steps else min(max(steps, low), low + np.float32(255)))
     elif function == Function.DEQUANTIZE:
+        addend = pointer(fourth, np.float32)
         for i in range(n):
-            y[i] = (np.float32(p[i]) - b[i]) * c[i]
+            y[i] = (np.float32(p[i]) - b[i]) * c[i] + addend[i]
     elif function == Function.DIV:
         for i in range(n):
             y[i] = a[i] / b[i]
