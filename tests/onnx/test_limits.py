@@ -65,6 +65,13 @@ def test_overflowing_shapes(op, sizes, cause, fed):
         net.run(y)
 
 
+@pytest.mark.parametrize("shape", [["n", 2**62], [1] * 33])
+def test_a_declared_shape_over_the_limits(shape):
+    net = Net()
+    with pytest.raises(opdock.ModelError, match=r"'x'.*over the limit"):
+        opdock.load(net.model(net.ReduceMin(net.formal(F32, shape, "x"))))
+
+
 def test_an_output_larger_than_memory():
     net = Net()
     with pytest.raises(opdock.Error, match="no room"):

@@ -265,7 +265,7 @@ def checked_shape(dtype: DType, shape: Shape) -> Shape:
         shape = tuple(map(int, shape))
         if any(size < 0 for size in shape):
             raise ModelError(f"the output would have the shape {format_shape(shape)}")
-    if not dims.assume_at_most(dims.product(shape) * dtype.itemsize, MAX_TENSOR_BYTES):
+    if not dims.assume_at_most(dims.product(size for size in shape if size != 0) * dtype.itemsize, MAX_TENSOR_BYTES):
         raise ModelError(f"a tensor of shape {format_shape(shape)} is over the limit of {MAX_TENSOR_BYTES >> 30} GiB")
     return tuple(size if isinstance(size, Size) else int(size) for size in shape)
 

@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 from opdock.errors import ModelError
 from opdock.ir.dtypes import BOOL, UINT8, Array, DType
-from opdock.ir.operator import MAX_RANK, checked_shape
+from opdock.ir.operator import checked_shape
 from opdock.ir.spec import TensorSpec
 
 # From a tensor's `location` to all the bytes there.
@@ -30,14 +30,16 @@ def element_type(code: int) -> DType:
 
 def read_spec(info: onnx.ValueInfoProto) -> TensorSpec:
     tensor = info.type.tensor_type
-    if len(tensor.shape.dim) > MAX_RANK:
-        raise ModelError(f"{info.name!r} has rank {len(tensor.shape.dim)}, which is over the limit of {MAX_RANK}")
     # Some exporters write -1 for a size that varies.
     shape = [
         dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else dim.dim_param or None
         for dim in tensor.shape.dim
     ]
     dtype = element_type(tensor.elem_type) if tensor.elem_type else np.dtype(object)
+    try:
+        checked_shape(dtype, tuple(size if isinstance(size, int) else 1 for size in shape))
+    except ModelError as error:
+        raise ModelError(f"{info.name!r}: {error}") from error
     return TensorSpec(dtype, shape if tensor.HasField("shape") else None, info.name)
 
 

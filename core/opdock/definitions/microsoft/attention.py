@@ -4,6 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import ml_dtypes
+
 from opdock.definitions.attention import attention, grouped_attention, merge_heads, rotary_embedding, split_heads
 from opdock.definitions.checks import replaced, require
 from opdock.definitions.creation import full, iota
@@ -55,6 +57,7 @@ def _padding(mask: Value, shape: Shape, filler: float, dtype: DType) -> Value:
         require(mask.rank in (2, 3), f"the mask {mask} has neither one, two nor three axes")
         hidden = mask < 1
     hidden = with_shape(hidden, hidden.shape[0], 1, queries if hidden.rank == 3 else 1, hidden.shape[-1])
+    filler = max(filler, float(ml_dtypes.finfo(dtype).min))  # float16 models keep float32's
     return where(conform(hidden, shape, broadcasting=True), full((), filler, dtype), 0)
 
 
