@@ -21,7 +21,7 @@ def test_arg_extremes_find_the_first_nan(op):
 
 @pytest.mark.parametrize("largest", [0, 1])
 @pytest.mark.parametrize("k", [0, 1, 4, 9])
-@pytest.mark.parametrize("dtype", [np.float32, np.int64])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, np.int32, np.int64])
 def test_top_k_prefers_lower_indices(largest, k, dtype):
     assert_agrees("TopK", TIED.astype(dtype), ints(k), axis=1, largest=largest, outputs=2)
 
@@ -30,6 +30,12 @@ def test_top_k_prefers_lower_indices(largest, k, dtype):
 def test_top_k_ranks_nan_highest(largest, expected):
     x = np.float32([-0.0, np.nan, 0, np.inf, np.nan])
     assert run("TopK", x, ints(5), largest=largest, outputs=2)[1].tolist() == expected
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.uint32, np.uint64])
+def test_top_k_spans_the_whole_type(dtype):
+    x = np.array([1, np.iinfo(dtype).max, np.iinfo(dtype).min, 2], dtype)
+    assert run("TopK", x, ints(4), outputs=2)[1].tolist() == [1, 3, 0, 2]
 
 
 @pytest.mark.parametrize("largest", [0, 1])
@@ -79,7 +85,7 @@ def test_a_running_sum_keeps_infinity_to_later_elements():
 
 
 @pytest.mark.parametrize("mode", ["constant", "edge", "reflect", "wrap"])
-@pytest.mark.parametrize("pads", [(1, 2, 2, 0), (0, -1, 1, 2), (-1, 0, -1, 3)], ids=str)
+@pytest.mark.parametrize("pads", [(1, 2, 2, 0), (0, -1, 1, 2), (-1, 0, -1, 3), (9, 0, 4, 5)], ids=str)
 def test_pad(mode, pads):
     x, (top, left, bottom, right) = draw(4, 5), np.minimum(pads, 0)
     expected = np.pad(x[-top : 4 + bottom, -left : 5 + right], np.maximum(pads, 0).reshape(2, 2).T, mode)
@@ -136,8 +142,8 @@ def test_empty_inputs(op, inputs, attributes):
 
 @pytest.mark.parametrize("centered", [0, 1])
 def test_non_max_suppression(centered):
-    boxes, scores = np.abs(draw(2, 60, 4)), np.round(draw(2, 3, 60), 1)
-    assert_agrees("NonMaxSuppression", boxes, scores, ints(9), floats(0.2), floats(0.5), center_point_box=centered)
+    boxes, scores = np.abs(draw(2, 600, 4)), np.round(draw(2, 3, 600), 1)
+    assert_agrees("NonMaxSuppression", boxes, scores, ints(70), floats(0.3), floats(0.5), center_point_box=centered)
 
 
 def test_a_diagonal_stays_symbolic():

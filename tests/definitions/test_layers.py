@@ -84,8 +84,9 @@ REGIONS = np.float32([[0, 0, 9, 7], [2.2, 1.4, 4.1, 6.6], [-4, -3, 5, 5], [6, 5,
 
 @pytest.mark.parametrize("sampling_ratio", [0, 2])
 @pytest.mark.parametrize("transformation", ["half_pixel", "output_half_pixel"])
-def test_roi_align(sampling_ratio, transformation):
-    attributes = {"output_height": 2, "output_width": 3, "coordinate_transformation_mode": transformation}
+@pytest.mark.parametrize("mode", ["avg", "max"])
+def test_roi_align(sampling_ratio, transformation, mode):
+    attributes = {"mode": mode, "output_height": 2, "output_width": 3, "coordinate_transformation_mode": transformation}
     inputs = draw(2, 3, 7, 8), REGIONS, np.array([0, 1, 1, 0, 1])
     assert_agrees("RoiAlign", *inputs, sampling_ratio=sampling_ratio, spatial_scale=0.8, opset=21, **attributes)
 

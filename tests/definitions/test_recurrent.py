@@ -39,6 +39,13 @@ def test_variants(op, attributes):
     assert_agrees(op, *layer(op), hidden_size=5, outputs=2, **attributes)
 
 
+@pytest.mark.parametrize("op", GATES)
+def test_wide_layers_with_fed_weights(op):
+    width, options = 150 * GATES[op], {"linear_before_reset": 1} if op == "GRU" else {}
+    inputs = draw(5, 13, 7), draw(1, width, 7) / 3, draw(1, width, 150) / 12, draw(1, 2 * width)
+    assert_agrees(op, *inputs, hidden_size=150, outputs=2, **options)
+
+
 def test_peepholes():
     assert_agrees("LSTM", *layer("LSTM"), Fixed(draw(1, 15)), hidden_size=5, outputs=3)
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import opdock
-from definitions.oracle import assert_agrees, assert_same, draw, floats, ints, run
+from definitions.oracle import Fixed, assert_agrees, assert_same, draw, floats, ints, run
 
 TRANSFORMATIONS = ["half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "asymmetric", "align_corners"]
 TARGETS = {
@@ -50,6 +50,17 @@ def test_a_crop_extrapolates(mode):
 def test_aspect_ratio(policy):
     attributes = {"axes": [2, 3], "keep_aspect_ratio_policy": policy, "mode": "linear"}
     assert_agrees("Resize", draw(1, 2, 10, 8), None, None, ints(7, 7), **attributes)
+
+
+@pytest.mark.parametrize("mode", ["nearest", "linear"])
+@pytest.mark.parametrize("scale", [0.25, 1.5, 3])
+def test_rows_longer_than_a_vector(mode, scale):
+    assert_agrees("Resize", draw(1, 2, 8, 150), None, floats(1, 1, scale, scale), mode=mode)
+
+
+@pytest.mark.parametrize("attributes", [{}, {"mode": "cubic"}, {"mode": "cubic", "antialias": 1}], ids=str)
+def test_a_stored_image_is_resized_while_planning(attributes):
+    assert_agrees("Resize", Fixed(draw(1, 2, 10, 8)), None, *TARGETS["fractions"], **attributes)
 
 
 def test_integers_interpolate_exactly():

@@ -33,6 +33,10 @@ def test_conv_transpose_geometry(attributes):
     assert_agrees("ConvTranspose", draw(2, 4, 5, 5), draw(4, 2, 3, 4), **attributes)
 
 
+def test_conv_transpose_whose_patches_tile_the_image():
+    assert_agrees("ConvTranspose", draw(2, 4, 3, 5), Fixed(draw(4, 3, 2, 3)), Fixed(draw(3)), strides=[2, 3])
+
+
 def test_conv_transpose_in_three_dimensions():
     assert_agrees("ConvTranspose", draw(1, 2, 3, 4, 2), Fixed(draw(2, 3, 2, 3, 1)), strides=[2, 2, 2])
 

@@ -12,7 +12,7 @@ from opdock.definitions.reductions import reduce_max
 from opdock.definitions.views import along_axis, broadcast_to, conform, flip, move_axis, narrow, unsqueeze, with_shape
 from opdock.ir import dims
 from opdock.ir.dims import Dim, Shape
-from opdock.ir.dtypes import BOOL, FLOAT64, FLOATS, INT64, DType
+from opdock.ir.dtypes import BOOL, FLOAT32, FLOAT64, FLOATS, INT64, DType
 from opdock.ir.graph import Value, constant
 from opdock.ir.operator import define, emit
 
@@ -105,11 +105,9 @@ def attention(
         k, v = concat(past_k, k, axis=2), concat(past_v, v, axis=2)
     present, shape = (k, v), (*q.shape[:3], k.shape[2])
     scale = int(q.shape[3]) ** -0.5 if scale is None else scale
-    if softmax_precision == FLOAT64 or v.dtype != dtype:
-        q, k, v = (
-            cast(part, to=FLOAT64) if FLOAT64 in (softmax_precision, dtype, v.dtype) else widen(part)
-            for part in (q, k, v)
-        )
+    stated = {dtype, v.dtype, softmax_precision}
+    if FLOAT64 in stated or v.dtype != dtype:
+        q, k, v = (cast(part, to=FLOAT64 if FLOAT64 in stated else FLOAT32) for part in (q, k, v))
     reach = left_window_size, 0 if is_causal else right_window_size
     bias = _bias(mask, _visible(shape, k.shape[2] - new_keys, lengths, *reach), shape, q.dtype)
     # A query that sees no key gives zeros. The mask alone says so, and a NaN in the inputs still shows.

@@ -7,7 +7,7 @@ import numpy as np
 
 from opdock.definitions.checks import checked_axes, checked_axis, common_dtype, one_of, replaced, require, single
 from opdock.definitions.creation import full, iota
-from opdock.definitions.pointwise import clip, mod
+from opdock.definitions.pointwise import mod
 from opdock.definitions.primitives import abs_, cast, equal, where
 from opdock.definitions.views import along_axis, conform, narrow, select, with_shape
 from opdock.errors import InputError
@@ -61,7 +61,7 @@ def pad(
         else:
             x = narrow(x, axis, before[axis] - low, left)
         if mode != "constant" and (before[axis], after[axis]) != (0, 0):
-            x = gather(x, _mirrored_indices(x.shape[axis], before[axis], after[axis], mode), axis=axis)
+            x = _extended(x, axis, before[axis], after[axis], mode)
     if mode != "constant" or all(amount == 0 for amount in before + after):
         return x
     filler = np.ravel(constant_value)[0].item() if np.size(constant_value) else 0
@@ -76,13 +76,21 @@ def shifted(x: Value, axis: int, distance: int, filler: Any) -> Value:
     return x if x.shape[axis] == 0 else pad(x, pads=(distance, -distance), constant_value=filler, axes=[axis])
 
 
-def _mirrored_indices(size: Dim, before: Dim, after: Dim, mode: str) -> Value:
-    positions = iota(length=before + size + after) - before
-    if mode == "edge":
-        return clip(positions, 0, size - 1)
-    if mode == "wrap":
-        return mod(positions, size)
-    return reflected(positions, size)
+def _extended(x: Value, axis: int, before: Dim, after: Dim, mode: str) -> Value:
+    """The margins are views of `x`, unless they go round it more than once."""
+    size = x.shape[axis]
+    require(size != 0, f"axis {axis} of {x} has no elements to repeat")
+    if mode != "edge" and not all(assume_at_most(amount + 1, size) for amount in (before, after)):
+        positions = iota(length=before + size + after) - before
+        return gather(x, mod(positions, size) if mode == "wrap" else reflected(positions, size), axis=axis)
+    first, second, step = {"edge": (0, size - 1, 0), "wrap": (size - before, 0, 1), "reflect": (before, size - 2, -1)}[
+        mode
+    ]
+
+    def margin(start: Dim, amount: Dim) -> list[Value]:
+        return [narrow(x, axis, start, amount, step)] if assume_at_most(1, amount) else []
+
+    return concat(*margin(first, before), x, *margin(second, after), axis=axis)
 
 
 def reflected(positions: Value, size: Dim) -> Value:

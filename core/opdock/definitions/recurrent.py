@@ -14,7 +14,7 @@ from opdock.definitions.primitives import abs_, cast, tanh, where
 from opdock.definitions.views import conform, flip, move_axis, narrow, select, split, transpose, with_shape
 from opdock.ir import dims
 from opdock.ir.dtypes import FLOATS, INT64, Array
-from opdock.ir.graph import Value
+from opdock.ir.graph import Node, Value
 from opdock.ir.operator import define, emit_several
 
 # An activation is its name in lower case, then its parameters.
@@ -62,6 +62,13 @@ def recurrence(
     inputs = [products, r, initial, *([] if extra is None else [extra])]
     output = (common_dtype(*inputs, among=FLOATS), (products.shape[0], *initial.shape))
     return emit_several(inputs, [output], cell=cell, activations=activations, clip=clip, variant=variant)[0]
+
+
+def is_plain(node: Node) -> bool:
+    """Whether a Recurrence has the cell that PyTorch and Keras export, which is the one worth a kernel."""
+    given, cell = node.attributes, node.attributes["cell"]
+    usual = given["activations"] == tuple((name,) for name in _DEFAULT_ACTIVATIONS[cell]) and given["clip"] is None
+    return bool(usual and given["variant"] == (len(node.inputs) == 4) == (cell == "GRU"))
 
 
 def _step(products: Value, r: Value, state: list[Value], extra: Value | None, **attributes: Any) -> list[Value]:

@@ -6,22 +6,23 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opdock.definitions.checks import checked_axes, common_dtype, one_of, replaced, require
+from opdock.definitions.checks import checked_axes, checked_axis, common_dtype, one_of, replaced, require
 from opdock.definitions.creation import full, table
 from opdock.definitions.movement import gather
-from opdock.definitions.pointwise import sum_
+from opdock.definitions.pointwise import clip, sum_
 from opdock.definitions.primitives import cast, round_, where
 from opdock.definitions.reductions import reduce_sum
-from opdock.definitions.views import along_axis, broadcast_to, narrow, with_shape
+from opdock.definitions.views import along_axis, broadcast_to, conform, select, with_shape
 from opdock.ir import dims
 from opdock.ir.dims import Dim, Shape
 from opdock.ir.dtypes import BOOL, FLOAT32, FLOAT64, FLOATS, INT32, NUMBERS, Array, DType
 from opdock.ir.graph import Value
-from opdock.ir.operator import define
+from opdock.ir.operator import define, emit
 
 _CENTERED = ("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel")
 _CROPPING = "tf_crop_and_resize"
 _MOST_UNROLLED_TAPS = 4
+LONGEST_AXIS = 1 << 30  # the tables hold int32
 _ROUNDINGS: dict[str, Callable[[Array], Any]] = {
     "round_prefer_floor": lambda position: np.ceil(position - 0.5),
     "round_prefer_ceil": lambda position: np.floor(position + 0.5),
@@ -68,14 +69,12 @@ class Sampling(NamedTuple):
 
 @table("NearestIndices")
 def _nearest_indices(sampling: tuple[Any, ...], rounding: str) -> Array:
-    axis = Sampling(*sampling)
-    return np.asarray(np.clip(_ROUNDINGS[rounding](axis.positions()), 0, axis.size - 1))
+    return np.asarray(_ROUNDINGS[rounding](Sampling(*sampling).positions()))
 
 
 @table("TapIndices")
 def _tap_indices(sampling: tuple[Any, ...], count: int) -> Array:
-    axis = Sampling(*sampling)
-    return np.asarray(np.clip(axis.taps(count), 0, axis.size - 1))
+    return Sampling(*sampling).taps(count)
 
 
 @table("TapWeights")
@@ -132,6 +131,7 @@ def resize(
     if 0 in shape:
         return full(shape, 0, x.dtype)
     require(0 not in x.shape, f"{x} has no elements to resize")
+    require(all(dims.assume_at_most(x.shape[axis], LONGEST_AXIS) for axis in axes), f"{x} has too long an axis")
     samplings = {axis: sampling for axis, sampling in samplings.items() if not _is_identity(sampling)}
     # Shrinking goes from the outermost axis in and growing the other way, so single elements are picked the least.
     growing = [axis for axis, to in samplings.items() if dims.typical(to.length) > dims.typical(to.size)]
@@ -197,7 +197,7 @@ def _nearest(x: Value, samplings: dict[int, Sampling], rounding: str) -> Value:
         if factor := _repeats(sampling, rounding):
             factors[axis] = factor
         else:
-            x = gather(x, _nearest_indices(INT32, (sampling.length,), tuple(sampling), rounding), axis=axis)
+            x = resample(x, _nearest_indices(INT32, (1, sampling.length), tuple(sampling), rounding), axis=axis)
     if max(factors, default=1) == 1:
         return x
     pairs = list(zip(x.shape, factors, strict=True))
@@ -218,10 +218,29 @@ def _interpolate(x: Value, axis: int, sampling: Sampling, cubic: float | None, a
     count, length = 2 * radius, sampling.length
     indices = _tap_indices(INT32, (count, length), tuple(sampling), count)
     weights = _tap_weights(x.dtype, (count, length), tuple(sampling), count, cubic, antialias, inside)
-    weights = with_shape(weights, count, length, *[1] * (x.rank - axis - 1))
-    taps = gather(x, indices, axis=axis)
+    return resample(x, indices, weights, axis=axis)
+
+
+@define("Resample", "X, indices, weights? -> Y")
+def resample(x: Value, indices: Value, weights: Value | None = None, *, axis: int) -> Value:
+    """Along one axis, `y[n]` is the sum over `tap` of `weights[tap, n] * x[indices[tap, n]]`.
+
+    The indices are int32, and are clamped into the axis. Without weights there is one tap, which is copied.
+    """
+    common_dtype(indices, among=[INT32])
+    (taps, length), axis = indices.shape, checked_axis(axis, x.rank)
+    require(0 not in (*x.shape, taps) and (weights is not None or taps == 1), f"{indices} does not fit {x}")
+    factors = [] if weights is None else [conform(weights, indices.shape)]
+    dtype = common_dtype(x, *factors, among=[FLOAT32, FLOAT64] if factors else None)
+    return emit([x, indices, *factors], dtype, replaced(x.shape, axis, length), axis=axis)
+
+
+@resample.decomposes
+def _(x: Value, indices: Value, weights: Value | None = None, *, axis: int) -> Value:
+    count, indices = indices.shape[0], clip(indices, 0, x.shape[axis] - 1)
+    if weights is None:
+        return gather(x, select(indices, 0, 0), axis=axis)
+    taps, weights = gather(x, indices, axis=axis), with_shape(weights, *weights.shape, *[1] * (x.rank - axis - 1))
     if isinstance(count, int) and count <= _MOST_UNROLLED_TAPS:
-        y = sum_(*(narrow(taps, axis, tap, 1) * narrow(weights, 0, tap, 1) for tap in range(count)))
-    else:
-        y = reduce_sum(taps * weights, axes=axis)
-    return with_shape(y, *replaced(x.shape, axis, length))
+        return sum_(*(select(taps, axis, tap) * select(weights, 0, tap) for tap in range(count)))
+    return reduce_sum(taps * weights, axes=axis, keepdims=0)

@@ -167,15 +167,18 @@ def _bins(regions: Value, attributes: dict[str, Any]) -> tuple[Value, Value]:
     return start, (extent if centered else maximum(extent, 1)) / counts
 
 
-def _aligned(x: Value, regions: Value, images: Value, *, samples: Sequence[int], **attributes: Any) -> Value:
-    """With `samples` points across and down each bin. They lie along `[regions, rows, columns, down, across]`."""
+@roi_align.decomposes
+def _(x: Value, regions: Value, images: Value, *, sampling_ratio: int, **attributes: Any) -> Value | None:
+    """The samples lie along `[regions, rows, columns, down, across]`."""
+    if not sampling_ratio:
+        return None
     starts, bins = _bins(regions, attributes)
-    ramps = coordinates((attributes["output_height"], attributes["output_width"], *samples[::-1]), 4)
+    ramps = coordinates((attributes["output_height"], attributes["output_width"], sampling_ratio, sampling_ratio), 4)
     axes = []
     for axis, size in enumerate(x.shape[2:]):
         start, step = (along_axis(select(part, 1, 1 - axis), 0, 5) for part in (starts, bins))
         index, sample = (cast(ramp, to=start.dtype) for ramp in ramps[axis::2])
-        position = start + index * step + (sample + 0.5) * step / samples[1 - axis]
+        position = start + index * step + (sample + 0.5) * step / sampling_ratio
         axes.append(_taps(where((position < -1) | (position > size), -2, clip(position, 0, size - 1)), "linear"))
     corners = _weighted_pixels(widen(x), along_axis(gather(iota(length=x.shape[0]), images), 0, 5), axes)
     if attributes["mode"] == "avg":
@@ -185,23 +188,35 @@ def _aligned(x: Value, regions: Value, images: Value, *, samples: Sequence[int],
     return cast(transpose(y, perm=(0, 3, 1, 2)), to=x.dtype)
 
 
-@roi_align.decomposes
-def _(x: Value, regions: Value, images: Value, *, sampling_ratio: int, **attributes: Any) -> Value | None:
-    return _aligned(x, regions, images, samples=[sampling_ratio] * 2, **attributes) if sampling_ratio else None
-
-
 @roi_align.computes
 def _(x: Array, regions: Array, images: Array, *, sampling_ratio: int, **attributes: Any) -> Array:
-    _, bins = evaluated(lambda regions: _bins(regions, attributes), regions)
+    starts, bins = evaluated(lambda regions: _bins(regions, attributes), regions)
     counts = np.full(bins.shape, sampling_ratio) if sampling_ratio else np.ceil(bins)
     require((counts <= MOST_REGION_SAMPLES).all(), f"a region's bins span more than {MOST_REGION_SAMPLES} pixels")
+    check_indices(images, len(x))
     y = np.zeros((len(regions), x.shape[1], attributes["output_height"], attributes["output_width"]), x.dtype)
-    for samples in np.unique(counts[(counts > 0).all(1)], axis=0):
-        alike = (counts == samples).all(1)
-        (y[alike],) = evaluated(
-            _aligned, x, regions[alike], images[alike], samples=list(map(int, samples)), **attributes
+    for region in np.flatnonzero((counts > 0).all(1)):
+        (across, columns), (down, rows) = (
+            _sample_weights(starts[region, n], bins[region, n], y.shape[3 - n], int(counts[region, n]), x.shape[3 - n])
+            for n in range(2)
         )
+        patch = x[images[region], :, rows, columns].astype(bins.dtype, copy=False)
+        if attributes["mode"] == "avg":
+            y[region] = down.sum(0).mean(1) @ patch @ across.sum(0).mean(1).T
+        else:  # ONNX takes the largest of the weighted corners, and not of their sums
+            y[region] = np.einsum("aish,chw,bjtw->cijabst", down, patch, across, optimize=True).max((3, 4, 5, 6))
     return y
+
+
+def _sample_weights(start: Any, step: Any, bins: int, samples: int, size: int) -> tuple[Array, slice]:
+    """`[corners, bins, samples, pixels]` along one axis, and which pixels those are."""
+    index, sample = np.arange(bins, dtype=start.dtype)[:, None], np.arange(samples, dtype=start.dtype)
+    position = start + index * step + (sample + 0.5) * step / samples
+    inside, position = (position >= -1) & (position <= size), np.clip(position, 0, size - 1)
+    low = np.floor(position)
+    pixels = np.arange(int(low.min()), min(int(low.max()) + 2, size))
+    weights = np.stack([low + 1 - position, position - low]) * inside
+    return weights[..., None] * (np.stack([low, low + 1])[..., None] == pixels), slice(pixels[0], pixels[-1] + 1)
 
 
 @define("MaxRoiPool", "X, rois -> Y")

@@ -11,6 +11,8 @@ from opdock.ir.dtypes import FLOAT32, INT64, Array
 from opdock.ir.graph import Value, constant
 from opdock.ir.operator import RunsOnHost, define
 
+_BOXES_AT_ONCE = 64
+
 
 @define("NonZero", "X -> Y")
 def non_zero(x: Value) -> Value:
@@ -89,12 +91,24 @@ def _(boxes: Array, scores: Array, *limits: Array | None, center_point_box: int 
 
 def _survivors(lows: Array, highs: Array, most: int, most_overlap: float) -> list[int]:
     """Of boxes given best first, as `[2, boxes]` corners, those that no better survivor overlaps too much."""
-    areas, alive = (highs - lows).prod(0), np.ones(lows.shape[1], bool)
+    areas = (highs - lows).prod(0)
+
+    def apart(better: Any, worse: Any) -> Any:
+        across, down = (
+            np.maximum(np.minimum.outer(high[better], high[worse]) - np.maximum.outer(low[better], low[worse]), 0)
+            for low, high in zip(lows, highs, strict=True)
+        )
+        shared = across * down
+        return ~(shared / (np.add.outer(areas[better], areas[worse]) - shared) > most_overlap)
+
     kept: list[int] = []
-    while len(kept) < most and alive[best := int(alive.argmax())]:
-        kept.append(best)
-        sides = np.minimum(highs[:, best:], highs[:, best, None]) - np.maximum(lows[:, best:], lows[:, best, None])
-        shared = np.maximum(sides[0], 0) * np.maximum(sides[1], 0)
-        alive[best:] &= ~(shared / (areas[best:] + areas[best] - shared) > most_overlap)
-        alive[best] = False
-    return kept
+    for start in range(0, len(areas), _BOXES_AT_ONCE):
+        if len(kept) >= most:
+            break
+        block = start + np.flatnonzero(apart(kept, slice(start, start + _BOXES_AT_ONCE)).all(0))
+        alive = np.ones(len(block), bool)
+        for position, (box, spared) in enumerate(zip(block.tolist(), apart(block, block), strict=True)):
+            if alive[position]:
+                kept.append(box)
+                alive &= spared
+    return kept[:most]

@@ -47,7 +47,8 @@ def _fourier_matrix(samples: int, parts: int, length: int, inverse: bool, onesid
 
 @fourier.decomposes
 def _(x: Value, *, length: Dim, inverse: bool, onesided: bool) -> Value | None:
-    if not dims.assume_at_most(length, LONGEST_TRANSFORM_BY_PRODUCT):
+    # ONNX's test of the complex inverse expects the very rounding errors of NumPy's FFT, which a product lacks.
+    if (inverse and not onesided) or not dims.assume_at_most(length, LONGEST_TRANSFORM_BY_PRODUCT):
         return None
     given, wanted = x.shape[-2:], _spectrum_shape(length, inverse, onesided)
     matrix = _fourier_matrix(x.dtype, (dims.product(given), dims.product(wanted)), *given, length, inverse, onesided)

@@ -13,7 +13,7 @@ from opdock.definitions.checks import common_dtype, require
 from opdock.definitions.convolution import conv, with_bias
 from opdock.definitions.creation import full
 from opdock.definitions.movement import concat
-from opdock.definitions.views import broadcast_to, conform, narrow, reindex, transpose, with_shape
+from opdock.definitions.views import broadcast_to, conform, move_axis, narrow, reindex, tile, transpose, with_shape
 from opdock.definitions.windows import Window
 from opdock.ir import dims
 from opdock.ir.dims import Dim, Shape
@@ -81,6 +81,9 @@ def conv_transpose(
     channels = w.shape[1] * group
     if 0 in x.shape:
         return with_bias(full((x.shape[0], channels, *sizes), 0, x.dtype), bias)
+    tiles = window.kernel_shape == window.strides and window.dilations == (1, 1) and group == 1
+    if tiles and starts == (0, 0) and sizes == (x.shape[2] * window.strides[0], x.shape[3] * window.strides[1]):
+        return _tiled(conform(x, (x.shape[0], w.shape[0], *x.shape[2:])), w, bias)
     axes = [
         _Axis(_phases(kernel, step, gap), start // step, dims.ceil_divide(start % step + size, step))
         for kernel, step, gap, start, size in zip(
@@ -93,13 +96,23 @@ def conv_transpose(
     def joined(chosen: tuple[_Phases, ...]) -> Value:
         if len(chosen) == window.rank:
             return _convolve(x, w, bias, axes, chosen)
-        return concat(*(joined((*chosen, run)) for run in axes[len(chosen)].phases), axis=4 + 2 * len(chosen))
+        return concat(*(joined((*chosen, run)) for run in axes[len(chosen)].phases), axis=2 + 2 * len(chosen))
 
     padded = (axis.blocks * step for axis, step in zip(axes, window.strides, strict=True))
-    y = with_shape(joined(()), x.shape[0], channels, *padded)
+    y = move_axis(with_shape(joined(()), x.shape[0], *padded, channels), -1, 1)
     for axis, (start, size, step) in enumerate(zip(starts, sizes, window.strides, strict=True), 2):
         y = narrow(y, axis, start % step, size)
     return y
+
+
+def _tiled(x: Value, w: Value, bias: Value | None) -> Value:
+    """Where each pixel becomes a patch of its own, as in U-Net, a product for each line writes the image in order."""
+    (batch, inputs, height, width), (_, outputs, down, across) = x.shape, w.shape
+    lines = with_shape(move_axis(x, 1, -1), batch, height, 1, width, inputs)
+    y = lines @ with_shape(transpose(w, perm=(2, 0, 3, 1)), down, inputs, across * outputs)
+    if bias is not None:
+        y += tile(conform(bias, (outputs,)), repeats=(across,))
+    return move_axis(with_shape(y, batch, height * down, width * across, outputs), -1, 1)
 
 
 def _kept_outputs(
@@ -126,7 +139,10 @@ def _kept_outputs(
 
 
 def _convolve(x: Value, w: Value, bias: Value | None, axes: list[_Axis], runs: tuple[_Phases, ...]) -> Value:
-    """One run of phases along each axis, as `[batch, groups, outputs, blocks, phases, blocks, phases, ...]`."""
+    """One run of phases along each axis, as `[batch, blocks, phases, blocks, phases, ..., groups, outputs]`.
+
+    With the channels last, interleaving moves whole pixels, and along a single axis it moves nothing.
+    """
     (group, inputs, outputs), rank = w.shape[:3], len(axes)
     counts, blocks = [run.count for run in runs], [axis.blocks for axis in axes]
     channels = group * math.prod(counts) * outputs
@@ -148,4 +164,4 @@ def _convolve(x: Value, w: Value, bias: Value | None, axes: list[_Axis], runs: t
         y = with_bias(full((x.shape[0], channels, *blocks), 0, x.dtype), bias)
     y = with_shape(y, x.shape[0], group, *counts, outputs, *blocks)
     interleaved = [position for axis in range(rank) for position in (3 + rank + axis, 2 + axis)]
-    return transpose(y, perm=(0, 1, 2 + rank, *interleaved))
+    return transpose(y, perm=(0, *interleaved, 1, 2 + rank))
