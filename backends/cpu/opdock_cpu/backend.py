@@ -31,15 +31,3 @@ class CpuBackend(Backend):
 
         steps = self.schedule(rewrite(rewrite(graph, widen), lower), options, Pointwise())
         return NativeProgram(steps, len(graph.inputs) + len(graph.outputs), options)
-
-
-if not hasattr(Backend, "kernel_for"):
-    from opdock.plugin.host import definition_kernel
-    from opdock.graph.layout import schedule
-
-    def kf(self, node, options):
-        s = None if node.op in ("Reshape", "Reindex") else options.select(node)
-        return definition_kernel(node.op) if isinstance(s, str) else s
-
-    Backend.kernel_for = kf
-    CpuBackend.schedule = lambda self, g, o, c: schedule(g, {n: self.kernel_for(n, o) for n in g.nodes}, c)

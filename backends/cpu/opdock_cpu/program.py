@@ -26,6 +26,7 @@ from opdock.plugin import (
     UnsupportedError,
     blame,
     index_error,
+    overwritable,
     trace_steps,
 )
 from opdock_cpu.kernels.base import NativeKernel, Work, thread_count
@@ -61,15 +62,17 @@ class NativeProgram(Program):
             raise UnsupportedError(f"{buffer_count:,} inputs and outputs are over the limit of {MAX_BUFFERS:,}")
         self.steps = [StepInfo.of(step) for step in steps]
         self.outputs = [step.outputs for step in steps]
+        self.in_place = overwritable(steps)
         self.threads = thread_count(options)
         self.pack_frame = struct.Struct(f"{2 + buffer_count}Q").pack
         by_step = [list(step.kernel.work(step, self.threads)) if _is_native(step) else [] for step in steps]  # type: ignore[attr-defined]
         self.calls = {index: HostCall.of(step) for index, step in enumerate(steps) if not _is_native(step)}
         self.first_commands = [0, *itertools.accumulate(map(len, by_step))]
-        self.arena = Arena(
+        uses = (
             [*step.allocations, *(view.allocation for work in works for view in work.temporaries)]
             for step, works in zip(steps, by_step, strict=True)
         )
+        self.arena = Arena(uses, ALIGNMENT, centered=True)
         works = _with_following([work for works in by_step for work in works])
         self.scratch_needs = {0, *(work.scratch for work in works)}
         self.task_counts = {1, *(work.tasks for work in works)}

@@ -72,9 +72,17 @@ class Map(NamedTuple):
     columns_per_task: Word
 
 
+class Maps(NamedTuple):
+    """Small maps that need no barrier between them. Each has a first task, a number of tasks, and its record."""
+
+    count: Word
+    entries: Word
+
+
 class Taps(NamedTuple):
     count: Word
     offsets: Word  # a list, or else the step from one to the next
+    pixel_step: Word
     weights_step: Word = 0
 
 
@@ -144,11 +152,13 @@ class Winograd(NamedTuple):
     line: Word
     pixel: Word
     weights: Word
+    weight_steps: Word  # of int16 weights: for each plane and column
     epilogue: Word
     outputs: Word
     height: Word
     width: Word
     channels: Word
+    depth: Word  # the channels, in words
     rows: Word
     columns: Word
     rows_per_task: Word
@@ -160,28 +170,37 @@ class Attention(NamedTuple):
     tiler: Word
     transpose: Word
     weigh: Word
+    add_block: Word  # or 0, if the products are on floats and add up by themselves
     finish: Word
-    heads: Word  # a row for each: of the output, Q, K, V and the mask, whose column strides lead to the next token
+    # A row for each head: of the output, Q, K, V and the mask, then of the steps in which Q, K and V are quantised.
+    # The column strides lead to the next token.
+    heads: Word
+    feature_step: Word  # in V
     mask_key_step: Word
     transposes_mask: Word
+    head_count: Word
+    parts: Word  # of the queries: a thread takes one part of every head, as it took those rows in the steps before
+    panels_per_part: Word
     queries: Word
     keys: Word
     keys_per_block: Word
-    depth: Word
+    keys_per_word: Word
+    depth: Word  # in words
     width: Word
 
 
 class Weighing(NamedTuple):
     """One block of keys in a softmax that runs down the columns."""
 
-    keys: Word
-    columns: Word
-    step: Word  # between rows of all that follow, the mask aside
     scores: Word
-    running: Word  # two rows: the maximum and the sum so far
+    running: Word
     outputs: Word
+    step: Word  # between the rows of those three
+    columns: Word
     width: Word
+    keys: Word
     is_first: Word
+    steps: Word  # of quantisation, for each row
     mask: Word
     mask_step: Word
 

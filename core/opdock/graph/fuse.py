@@ -68,7 +68,9 @@ def _side_branches(graph: Graph, kernels: Mapping[Node, Kernel | None]) -> set[V
         if kernel is not None and kernel.fuses:
             branch_of[result] = node.serial, result
         elif kernel is not None and kernel.op == POINTWISE:
-            private = {v for v in node.inputs if v in branch_of and v.shape == result.shape and len(graph.readers[v]) == 1}
+            private = {
+                v for v in node.inputs if v in branch_of and v.shape == result.shape and len(graph.readers[v]) == 1
+            }
             if private:
                 *earlier, (serial, narrowest) = sorted(map(branch_of.__getitem__, private), key=lambda pair: pair[0])
                 ends.update(value for _, value in earlier)

@@ -121,36 +121,54 @@ def merge_axes(shape: Shape, strides: Sequence[Shape]) -> list[tuple[Dim, Shape]
 
 
 class Arena:
-    """Allocations whose lifetimes do not meet share a slot. New sizes move the slots, never their tenants."""
+    """Allocations whose lifetimes do not meet share a room. New sizes move the rooms, never their tenants.
 
-    def __init__(self, steps: Iterable[Iterable[Allocation]], alignment: int = 64) -> None:
-        """`steps` lists what each step touches, in running order."""
-        uses = [[item for item in dict.fromkeys(step) if item.in_arena] for step in steps]
-        last_use = {item: index for index, step in enumerate(uses) for item in step}
-        self.alignment = alignment
-        self.slot_of: dict[Allocation, int] = {}
-        self._tenants: list[set[Dim]] = []
-        capacity: list[int] = []
-        free: defaultdict[int, list[int]] = defaultdict(list)  # by capacity; the last one freed is warmest in cache
-        for index, step in enumerate(uses):
-            for item in (item for item in step if item not in self.slot_of):
-                need = dims.typical(item.nbytes)
-                if free:
-                    best = min(free, key=lambda room: (room < need, abs(room - need)))
-                    slot = free[best].pop()
-                    if not free[best]:
-                        del free[best]
-                else:
-                    slot = len(capacity)
-                    capacity.append(0)
-                    self._tenants.append(set())
-                self.slot_of[item], capacity[slot] = slot, max(capacity[slot], need)
-                self._tenants[slot].add(item.nbytes)
-            for item in step:
-                if last_use[item] == index:
-                    free[capacity[self.slot_of[item]]].append(self.slot_of[item])
+    `offsets(sizes)[slot_of[allocation]]` is where an allocation starts. Unless centered, a slot is a room.
+    """
+
+    def __init__(self, steps: Iterable[Iterable[Allocation]], alignment: int = 64, *, centered: bool = False) -> None:
+        """`steps` lists what each step touches, in running order.
+
+        `centered` puts each tenant in the middle of its room. Two threads that take a half of every tensor then never
+        write to memory that is in the other's cache.
+        """
+        self.alignment, self._centered = alignment, centered
+        rooms = _rooms(steps)
+        tenants = {item: (room, item.nbytes) for item, room in rooms.items()}
+        self._tenants = {tenant: index for index, tenant in enumerate(dict.fromkeys(tenants.values()))}
+        self.slot_of = {item: self._tenants[tenant] for item, tenant in tenants.items()} if centered else rooms
 
     def offsets(self, sizes: Sizes) -> list[int]:
         """Where each slot starts, and then where the arena ends."""
-        rooms = (max(map(sizes.__getitem__, tenants)) for tenants in self._tenants)
-        return [0, *itertools.accumulate(room + -room % self.alignment for room in rooms)]
+        needs = [(room, -(-sizes[nbytes] // self.alignment)) for room, nbytes in self._tenants]
+        capacity: dict[int, int] = {}
+        for room, need in needs:
+            capacity[room] = max(capacity.get(room, 0), need)
+        starts = [0, *itertools.accumulate(capacity.values())]
+        if self._centered:
+            starts[:-1] = [starts[room] + capacity[room] // 2 - need // 2 for room, need in needs]
+        return [start * self.alignment for start in starts]
+
+
+def _rooms(steps: Iterable[Iterable[Allocation]]) -> dict[Allocation, int]:
+    uses = [[item for item in dict.fromkeys(step) if item.in_arena] for step in steps]
+    last_use = {item: index for index, step in enumerate(uses) for item in step}
+    room_of: dict[Allocation, int] = {}
+    capacity: list[int] = []
+    free: defaultdict[int, list[int]] = defaultdict(list)  # by capacity; the last one freed is warmest in cache
+    for index, step in enumerate(uses):
+        for item in (item for item in step if item not in room_of):
+            need = dims.typical(item.nbytes)
+            if free:
+                *_, best = min((size < need, abs(size - need), size) for size in free)
+                room = free[best].pop()
+                if not free[best]:
+                    del free[best]
+            else:
+                room = len(capacity)
+                capacity.append(0)
+            room_of[item], capacity[room] = room, max(capacity[room], need)
+        for item in step:
+            if last_use[item] == index:
+                free[capacity[room_of[item]]].append(room_of[item])
+    return room_of

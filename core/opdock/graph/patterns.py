@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 
 from opdock.definitions.attention import dot_product_attention
-from opdock.definitions.normalization import normalize
+from opdock.definitions.normalization import log_softmax, normalize
 from opdock.definitions.pointwise import gelu
 from opdock.definitions.views import move_axis, permutation, with_shape
 from opdock.graph.narrowing import narrowed
@@ -17,7 +17,7 @@ from opdock.ir.graph import Graph, Node, Value
 
 def recognise(graph: Graph) -> Graph:
     graph = rewrite(graph, _batched_transpose, _batched_product)
-    graph = rewrite(graph, _normalization, _gelu, _attention, integer_product, integer_pool, round_trip)
+    graph = rewrite(graph, _normalization, _gelu, _log_softmax, _attention, integer_product, integer_pool, round_trip)
     return narrowed(rewrite(graph, constant_weights, sink_transpose))
 
 
@@ -102,6 +102,18 @@ def _gelu(node: Node) -> Value | None:
                 if argument is x and x.shape == node.output.shape and math.isclose(slope, 0.5**0.5, rel_tol=2e-7):
                     return gelu(x)
     return None
+
+
+def _log_softmax(node: Node) -> Value | None:
+    """`s - log(sum(exp(s)))`, where `s` is `x - max(x)`. Spelled so, it rounds small log-probabilities to zero."""
+    if node.op != "Sub" or not (shift := node.inputs[0].made_by("Sub")) or not (log := node.inputs[1].made_by("Log")):
+        return None
+    total, top = log.inputs[0].made_by("ReduceSum"), shift.inputs[1].made_by("ReduceMax")
+    if not (total and top and (powers := total.inputs[0].made_by("Exp"))) or powers.inputs[0] is not shift.output:
+        return None
+    axes = total.attributes["axes"]
+    fits = top.inputs[0] is shift.inputs[0] and top.attributes["axes"] == axes and len(axes) == 1
+    return log_softmax(shift.inputs[0], axis=axes[0]) if fits else None
 
 
 def _without_nan_guard(weights: Value) -> Value:

@@ -17,9 +17,9 @@ def is_pointwise(node: Node) -> bool:
 def sink_transpose(node: Node) -> Value | None:
     if not is_pointwise(node):
         return None
-    views = [view for value in node.inputs if value.shape == node.output.shape and (view := value.made_by("Reindex"))]
-    order = next((permutation(view) for view in views if _may_fuse(view.inputs[0])), None)
-    if order is None:
+    whole = [value for value in node.inputs if value.shape == node.output.shape]
+    views = [view for value in whole if (view := value.made_by("Reindex")) and _may_fuse(view.inputs[0])]
+    if not views or any(map(_may_fuse, whole)) or (order := permutation(views[0])) is None:
         return None
     back, rank = sorted(range(len(order)), key=order.__getitem__), len(order)
     inputs = [

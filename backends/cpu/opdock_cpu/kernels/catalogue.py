@@ -1,7 +1,7 @@
 """The cpu backend's kernels. For each operator, the first that takes and suits a node runs it."""
 
 from opdock.plugin import Kernel
-from opdock_cpu.kernels.attention import FlashAttention
+from opdock_cpu.kernels.attention import FlashAttention, ScaledAttention
 from opdock_cpu.kernels.integers import DepthwiseInteger, TiledInt8, TiledInt16
 from opdock_cpu.kernels.movement import Concat, Gather, Pad
 from opdock_cpu.kernels.pointwise import Pointwise
@@ -9,7 +9,7 @@ from opdock_cpu.kernels.products import Tiled
 from opdock_cpu.kernels.rows import Normalize, Reduce, Softmax
 from opdock_cpu.kernels.scaled import ScaledInt16
 from opdock_cpu.kernels.windows import Depthwise, Pool
-from opdock_cpu.kernels.winograd import Winograd
+from opdock_cpu.kernels.winograd import ScaledWinograd, Winograd
 
 
 def all_kernels() -> list[Kernel]:
@@ -17,11 +17,13 @@ def all_kernels() -> list[Kernel]:
         Pointwise(),
         *(kind("MatMul") for kind in (ScaledInt16, Tiled)),
         Depthwise(),
+        ScaledWinograd(),
         ScaledInt16("Conv"),
         Winograd(),
         Tiled("Conv"),
         DepthwiseInteger(),
         *(kind(op) for op in ("MatMulInteger", "ConvInteger") for kind in (TiledInt8, TiledInt16)),
+        ScaledAttention(),
         FlashAttention(),
         Softmax(),
         Normalize(),

@@ -2,88 +2,67 @@
 
 import math
 
-import numpy as np
-
 from opdock.definitions.primitives import cast
+from opdock.definitions.reductions import reduce_sum
 from opdock.definitions.views import along_axis
-from opdock.plugin import Array, DType, Node, Options, Value, constant
 from opdock.ir.dtypes import FLOAT32, INT8, INT16, INT32, UINT8
-from opdock_cpu.kernels.packing import Panels
+from opdock.plugin import DType, Node, Options, Value
 from opdock_cpu.kernels.products import ProductKernel
 from opdock_cpu.kernels.windows import Depthwise, is_depthwise, window_of
 from opdock_cpu.native.machine import host
-from opdock_cpu.vector.tile import PAIRS, QUADS, Format
+from opdock_cpu.vector.tile import PAIRS, QUADS
 
 
 def _centered(x: Value, zero: Value, dtype: DType) -> Value:
     return cast(x, to=dtype) - cast(zero, to=dtype)
 
 
-class _IntegerKernel(ProductKernel):
+def _shifted(x: Value, zero: Value, dtype: DType) -> tuple[Value, Value]:
+    """The same real numbers in bytes of the other signedness, with an int32 zero point."""
+    if x.dtype != dtype:
+        x, zero = (cast(cast(part, to=UINT8) ^ 128, to=dtype) for part in (x, zero))
+    return x, cast(zero, to=INT32)
+
+
+def _is_zero(x: Value) -> bool:
+    return x.constant is not None and not x.constant.any()
+
+
+class TiledInt8(ProductKernel):
+    """Multiplies the bytes as they are, and then takes off what the zero points added."""
+
     dtypes = (INT8, UINT8, INT32)
 
-    def centered_panels(self, node: Node, form: Format, options: Options) -> Panels:
-        """Constant weights less their zero point. The extra `sums` has the total of each column."""
-        w, zero = node.inputs[1], node.inputs[3]
-
-        def prepare() -> Panels:
-            centered = _centered_weights(node)
-            stand_in = Node(node.op, (node.inputs[0], constant(centered)), node.attributes, ())
-            panels = self.packed(stand_in, form, options)
-            if self.convolves:
-                panels.extras["sums"] = constant(centered.sum(tuple(range(1, w.rank)), INT32))
-            else:
-                panels.extras["sums"] = constant(centered.sum(-2, INT32, keepdims=True))
-            return panels
-
-        return options.prepare((*self.key(node), zero.key), prepare)
-
-
-def _has_constant_weights(node: Node) -> bool:
-    return node.inputs[1].constant is not None and node.inputs[3].constant is not None
-
-
-def _centered_weights(node: Node) -> Array:
-    w, zero = node.inputs[1].constant, node.inputs[3].constant
-    assert w is not None
-    assert zero is not None
-    return np.subtract(w, zero, dtype=INT16) if zero.any() else w
-
-
-class TiledInt8(_IntegerKernel):
-    """Multiplies the bytes as they are, and then takes off what the input's zero point added."""
-
     def refusal(self, node: Node) -> str | None:
+        _, w, x_zero, w_zero = node.inputs
         if not host().has_vnni:
             return "this processor has no VNNI"
-        if not _has_constant_weights(node):
-            return "its weights must be constant"
-        if self.convolves and node.inputs[2].scalar is None and any(amount != 0 for amount in node.attributes["pads"]):
+        if self.convolves and x_zero.scalar is None and any(amount != 0 for amount in node.attributes["pads"]):
             return "it pads with the input's zero point, which must be constant"
-        if (w := _centered_weights(node)).dtype != INT8 and (w.min() < -128 or w.max() > 127):
-            return "its weights, less their zero point, must fit in int8"
+        if self.convolves and (w_zero.constant is None or (w_zero.constant != (128 if w.dtype == UINT8 else 0)).any()):
+            return "the weights' zero point must be a constant in the middle of their range"
         return super().refusal(node)
 
     def lower(self, node: Node, options: Options) -> Value:
-        x, _, zero, _ = node.inputs
-        if x.dtype == INT8:
-            x, zero = (cast(part, to=UINT8) ^ 128 for part in (x, zero))
-        panels = self.centered_panels(node, QUADS, options)
-        total, sums = self.multiply(node, x, panels, QUADS, zero.scalar), panels.extras["sums"]
-        if zero.scalar == 0:
-            return total
-        return total - cast(zero, to=INT32) * (along_axis(sums, 1, total.rank) if self.convolves else sums)
+        x, w, x_zero, w_zero = node.inputs
+        (x, x_zero), (w, w_zero) = _shifted(x, x_zero, UINT8), _shifted(w, w_zero, INT8)
+        total = self.multiply(node, x, w, QUADS, options, x_zero.scalar)
+        if not _is_zero(x_zero):
+            sums = reduce_sum(cast(w, to=INT32), axes=range(1, w.rank) if self.convolves else -2)
+            total -= x_zero * (along_axis(sums, 1, total.rank) if self.convolves else sums)
+        if not _is_zero(w_zero):
+            total -= w_zero * reduce_sum(cast(x, to=INT32) - x_zero, axes=-1)
+        return total
 
 
-class TiledInt16(_IntegerKernel):
+class TiledInt16(ProductKernel):
     """Takes the zero points off first, which needs 16 bits."""
 
+    dtypes = (INT8, UINT8, INT32)
+
     def lower(self, node: Node, options: Options) -> Value:
-        x, w, x_zero, w_zero = node.inputs
-        right = (
-            self.centered_panels(node, PAIRS, options) if _has_constant_weights(node) else _centered(w, w_zero, INT16)
-        )
-        return self.multiply(node, _centered(x, x_zero, INT16), right, PAIRS)
+        x, w = (_centered(node.inputs[side], node.inputs[side + 2], INT16) for side in range(2))
+        return self.multiply(node, x, w, PAIRS, options)
 
 
 class DepthwiseInteger(Depthwise):

@@ -8,6 +8,7 @@ import numpy as np
 
 from opdock.plugin import Dim, DType, Expression, Order, Step, View, dims, merge_axes
 from opdock_cpu.kernels.base import Work, derive_pair, evenly
+from opdock_cpu.native.machine import host
 from opdock_cpu.native.nests import nest_address
 from opdock_cpu.records import Map, Space, Word
 from opdock_cpu.vector.matrices import Access, Epilogue
@@ -42,9 +43,12 @@ def space_of(*views: View) -> Space:
 
 
 def access_of(view: View) -> Access:
-    return "broadcast" if view.strides[-1] == 0 and view.shape[-1] != 1 else (
-        "contiguous" if view.is_contiguous_along(-1) else "strided"
-    )  # fmt: skip
+    stride = view.strides[-1]
+    if view.is_contiguous_along(-1):
+        return "contiguous"
+    if isinstance(stride, int) and 2 <= stride <= 4 and host().has_masks(view.dtype):
+        return stride
+    return "broadcast" if stride == 0 else "strided"
 
 
 def epilogue_of(expression: Expression | None, views: Sequence[View]) -> Epilogue:
@@ -71,13 +75,15 @@ def task_count(cost: int, threads: int) -> int:
     return max(affordable - affordable % threads if affordable > threads else affordable, 1)
 
 
-def _block(rows: int, columns: int, cost: int, threads: int, cut: int) -> tuple[int, int]:
+def _block(rows: int, run: int, columns: int, cost: int, threads: int, cut: int) -> tuple[int, int]:
+    if not rows * columns:  # a border whose symbolic width came to nothing
+        return 1, 1
     tasks = task_count(rows * columns * cost, threads)
     if cut == Cut.SQUARES:
         across = evenly(columns, max(4096 // rows, 128), 16)
         return evenly(rows, max(SMALLEST_TASK // across, 16), 16), across
     if cut == Cut.ROWS or rows >= 2 * tasks:
-        return -(-rows // tasks), columns
+        return evenly(rows, -(-rows // tasks), run if rows >= run * tasks else 1), columns
     return rows, evenly(columns, -(-columns // tasks), 64)
 
 
@@ -86,7 +92,8 @@ def mapped(
 ) -> Work:
     """Runs code over all the rows of some views. `cost` is that of one element."""
     rows, columns = dims.product(views[0].shape[:-1]), views[0].shape[-1] if columns == 0 else columns
-    down, across = derive_pair(_block, rows, columns, cost, threads, int(cut))
-    record = Map(code, parameters, space_of(*views), rows, columns, down, across)
+    space = space_of(*views)
+    down, across = derive_pair(_block, rows, space.sizes[0], columns, cost, threads, int(cut))
+    record = Map(code, parameters, space, rows, columns, down, across)
     tasks = dims.ceil_divide(rows, down) * dims.ceil_divide(columns, across)
     return Work(nest_address("spaces", "map_blocks"), record, tasks)

@@ -10,7 +10,7 @@ from opdock_cpu.kernels.base import NativeKernel, Work
 from opdock_cpu.kernels.maps import task_count
 from opdock_cpu.kernels.pointwise import copy
 from opdock_cpu.native.nests import nest_address
-from opdock_cpu.records import Lookup
+from opdock_cpu.records import Lookup, Maps, Word
 
 
 class _Mover(NativeKernel):
@@ -45,6 +45,10 @@ class Concat(_Joiner):
         return [(*[0] * axis, start, *[0] * (rank - axis - 1)) for start in starts]
 
 
+def _sharers(elements: int, threads: int) -> int:
+    return min(task_count(elements, threads), threads)
+
+
 class Pad(_Joiner):
     op = "Pad"
 
@@ -56,12 +60,26 @@ class Pad(_Joiner):
         (source,), (rest,), pads = step.inputs, step.outputs, step.node.attributes["pads"]
         number = np.full((), step.node.attributes["constant_value"], rest.dtype)
         filler = View(Allocation(number.nbytes, constant=number, key=number.tobytes()), rest.dtype, (), ())
+        # Each thread fills the border around the part that it wrote and will read, so that no cache line moves.
+        tasks = dims.derive(_sharers, dims.product(rest.shape), threads, lowest=1)
+        entries: list[Word] = []
         for axis in rest.order:
             before, size, after = pads[axis], source.shape[axis], pads[rest.rank + axis]
-            for border in (rest.narrowed(axis, 0, before), rest.narrowed(axis, before + size, after)):
+            is_outermost = all(rest.shape[outer] == 1 for outer in rest.order[: rest.order.index(axis)])
+            for first, border in (
+                (0, rest.narrowed(axis, 0, before)),
+                (tasks - 1, rest.narrowed(axis, before + size, after)),
+            ):
                 if border.shape[axis] != 0:
-                    yield copy(border, filler.broadcast(border.shape), threads=threads)
+                    fill = copy(border, filler.broadcast(border.shape), threads=1).record
+                    down = dims.maximum(dims.ceil_divide(fill.rows, 1 if is_outermost else tasks), 1)
+                    entries += (
+                        first if is_outermost else 0,
+                        dims.ceil_divide(fill.rows, down) * dims.minimum(fill.columns, 1),
+                    )
+                    entries.append(fill._replace(rows_per_task=down, columns_per_task=dims.maximum(fill.columns, 1)))
             rest = rest.narrowed(axis, before, size)
+        yield Work(nest_address("spaces", "map_several"), Maps(len(entries) // 3, entries), tasks)
         yield from super().work(step, threads)
 
 

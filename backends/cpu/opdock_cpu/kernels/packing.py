@@ -69,16 +69,14 @@ class Panels:
         return int(self.array.shape[-2])
 
 
-def pack(
-    weights: Array, form: Format, options: Options, convert: Callable[[Array, slice], Array] = lambda block, _: block
-) -> Panels:
+def pack(weights: Array, form: Format, options: Options, convert: Callable[[Array], Array]) -> Panels:
     """`weights` is `[matrices, ..., columns]`. `convert` makes `[taps, depth, width]` of one panel's columns."""
     matrices, columns, width = len(weights), weights.shape[-1], panel_width(form, weights.shape[-1])
     array = None
     for matrix in range(matrices):
         for panel, start in enumerate(range(0, columns, width)):
             stop = min(start + width, columns)
-            block = convert(weights[matrix, ..., start:stop], slice(matrix * columns + start, matrix * columns + stop))
+            block = convert(weights[matrix, ..., start:stop])
             if array is None:
                 words = int(dims.ceil_divide(block.shape[1], form.per_word))
                 shape = matrices, -(-columns // width), len(block), words, width, form.per_word

@@ -42,7 +42,7 @@ def evaluate(expression: Expression, views: Sequence[View], threads: int) -> Wor
     views = _as_matrices(views)
     epilogue = epilogue_of(expression, views)
     cost = 1 + sum(_COSTLY.get(term.op, 1) for term in expression.terms if term.arguments) // 6
-    cut = Cut.SQUARES if "strided" in epilogue.accesses else Cut.ANYWHERE
+    cut = Cut.SQUARES if epilogue.is_strided else Cut.ANYWHERE
     return mapped(pointwise(epilogue), views, threads, cut, cost)
 
 

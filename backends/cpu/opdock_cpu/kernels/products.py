@@ -41,20 +41,27 @@ BLOCK_WORDS = 768
 COPIED_BLOCK_WORDS = 128  # a block that a task packs for itself stays in the first level
 RESIDENT_WEIGHTS = 400_000  # bytes that stay in cache from one task to the next
 SMALLEST_TASK = 3_000  # in steps of one row along the depth of one panel
-MOST_ROWS = 264
+FEWEST_ROWS, MOST_ROWS = (
+    42,
+    264,
+)  # to meet a block of weights: enough to hide its loading, and few enough to stay cached
 
 
 def _block(matrices: int, rows: int, columns: int, depth: int, width: int, threads: int, packs: int) -> tuple[int, int]:
-    """The rows and columns of a task. Threads share out whichever side is larger, and each reads all of the other."""
-    panels, tile_rows = -(-columns // width), host().tile_rows
-    if not packs and rows >= 4 * tile_rows * threads and depth * 4 * columns <= RESIDENT_WEIGHTS and rows > columns:
-        return evenly(rows, max(4 * tile_rows, SMALLEST_TASK // (depth * panels)), tile_rows), columns
-    down = -(-rows // MOST_ROWS)
-    across = -(-panels // -(-SMALLEST_TASK // (depth * max(rows // down, tile_rows))))
-    wanted = -(-threads // matrices)
-    if down > 1 or (across % wanted and across < 4 * wanted and rows * depth * panels >= 2 * SMALLEST_TASK):
-        down = -(-down // wanted) * wanted
-    return evenly(rows, -(-rows // down), tile_rows), -(-panels // across) * width
+    """The rows and columns of a task.
+
+    Threads share out the rows if they can. Each then reads all the weights, which can be prefetched, but from layer to
+    layer its activations stay in its own cache. Fetching them from another core's costs much more.
+    """
+    panels, tile_rows, wanted = -(-columns // width), host().tile_rows, -(-threads // matrices)
+    group = 4 * tile_rows
+    if not packs and rows >= 4 * group * wanted and depth * 4 * columns <= RESIDENT_WEIGHTS:
+        return evenly(rows, group * -(-SMALLEST_TASK // (group * depth * panels)), tile_rows), columns
+    sharers = min(wanted, max(rows * depth * panels // SMALLEST_TASK, 1))
+    down = min(sharers, max(rows // (FEWEST_ROWS if panels >= wanted else tile_rows), 1))
+    down *= -(-rows // (down * MOST_ROWS))
+    panels_per_task = -(-SMALLEST_TASK // (depth * max(rows // down, tile_rows)))
+    return -(-rows // down), evenly(panels, panels_per_task) * width
 
 
 def first_weights(panels: Array, matrices: Dim, row_tasks: Dim, columns: Dim, per_task: Dim, threads: int) -> list[Dim]:
@@ -96,28 +103,31 @@ class ProductKernel(NativeKernel):
         return math.prod(window.kernel_shape[: window.rank - _joins_pixels(node)])
 
     def packed(
-        self, node: Node, form: Format, options: Options, convert: Callable[[Array, slice], Array] | None = None
+        self, node: Node, w: Value, form: Format, options: Options, convert: Callable[[Array], Array] = np.asarray
     ) -> Panels:
-        weights, taps = node.inputs[1].constant, self.taps(node)
-        assert weights is not None
+        assert w.constant is not None
+        matrices, taps = self.as_matrices(node, w.constant), self.taps(node)
+        return pack(matrices, form, options, lambda block: convert(block).reshape(taps, -1, block.shape[-1]))
 
-        def in_taps(block: Array, columns: slice) -> Array:
-            return (convert(block, columns) if convert else block).reshape(taps, -1, block.shape[-1])
-
-        return pack(self.as_matrices(node, weights), form, options, in_taps)
-
-    def key(self, node: Node) -> tuple[object, ...]:
+    def key(self, node: Node, w: Value) -> tuple[object, ...]:
         """Of the packed weights, which do not depend on the input's sizes."""
-        return self.name, self.op, node.inputs[1].key, node.attributes.get("group"), self.taps(node)
+        return self.name, self.op, w.key, node.attributes.get("group"), self.taps(node)
 
-    def multiply(self, node: Node, left: Value, right: Value | Panels, form: Format, filler: int = 0) -> Value:
-        inputs = [left, node.inputs[1], *([] if isinstance(right, Panels) else [self._in_words(node, right, form)])]
+    def multiply(self, node: Node, x: Value, w: Value, form: Format, options: Options, filler: int = 0) -> Value:
+        """The node's product, of these two in place of its own inputs."""
+        if w.constant is None:
+            return self.multiply_by(node, x, self._in_words(node, w, form), form, filler)
+        panels = options.prepare(self.key(node, w), lambda: self.packed(node, w, form, options))
+        return self.multiply_by(node, x, panels, form, filler)
+
+    def multiply_by(self, node: Node, x: Value, right: Value | Panels, form: Format, filler: int = 0) -> Value:
+        panels, words = (right, []) if isinstance(right, Panels) else (None, [right])
         geometry = {}
         if self.convolves:
-            inputs[0] = (window := window_of(node)).padded(left, filler)
+            x = (window := window_of(node)).padded(x, filler)
             geometry = {"group": node.attributes["group"], **unpadded(window)}
-        panels = right if isinstance(right, Panels) else None
-        return self.claim(inputs, (form.total, node.output.shape), form=form, panels=panels, **geometry)[0]
+        result = form.total, node.output.shape
+        return self.claim([x, node.inputs[1], *words], result, form=form, panels=panels, **geometry)[0]
 
     def _in_words(self, node: Node, w: Value, form: Format) -> Value:
         """Weights that are known only when running, as `[*matrices, words, columns, per_word]`."""
@@ -234,8 +244,8 @@ class Tiled(ProductKernel):
 
     def lower(self, node: Node, options: Options) -> Value:
         (x, w), form = node.inputs, Format.plain(node.output.dtype)
-        if w.constant is not None:
-            return self.multiply(
-                node, x, options.prepare(self.key(node), lambda: self.packed(node, form, options)), form
-            )
-        return self.multiply(node, x, w, form)
+        if not self.convolves and w.shape[-1] == 1 and x.shape[-2] != 1:  # vectors run along the columns
+            turned = (move_axis(w, -1, -2) @ move_axis(x, -1, -2)).made_by(self.op)
+            assert turned is not None
+            return move_axis(self.lower(turned, options), -1, -2)
+        return self.multiply(node, x, w, form, options)

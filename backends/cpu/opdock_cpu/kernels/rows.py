@@ -8,7 +8,7 @@ from opdock_cpu.kernels.base import NativeKernel, Work
 from opdock_cpu.kernels.maps import Cut, access_of, as_bits, byte_stride, epilogue_of, mapped, written
 from opdock_cpu.records import Taps
 from opdock_cpu.vector.rows import normalize_rows, reduce_rows, softmax_rows
-from opdock_cpu.vector.windows import combine_taps
+from opdock_cpu.vector.windows import TapShape, combine_taps
 
 
 def innermost(view: View, axis: int) -> Order:
@@ -89,5 +89,6 @@ class Reduce(NativeKernel):
             return mapped(reduce_rows(self.combination, source.dtype), views, threads, Cut.ROWS, columns=length)
         views = [replace(view, shape=target.shape).transposed(kept or [last]) for view in (target, source)]
         epilogue = epilogue_of(Expression.identity(source.dtype), views[:1])
-        code = combine_taps(self.combination, source.dtype, epilogue, access_of(views[1]), "spaced")
-        return mapped(code, views, threads, Cut.ANYWHERE, length, Taps(length, byte_stride(source, last)))
+        code = combine_taps(self.combination, source.dtype, epilogue, access_of(views[1]), TapShape("spaced"))
+        taps = Taps(length, byte_stride(source, last), byte_stride(views[1], -2) if len(kept) > 1 else 0)
+        return mapped(code, views, threads, Cut.ANYWHERE, length, taps)

@@ -6,14 +6,15 @@ from collections.abc import Iterator, Sequence
 from dataclasses import fields, replace
 from typing import Any
 
-from opdock.plugin import Dim, Node, Options, Order, Step, Value, View, Window, dtypes
+from opdock.plugin import Dim, Node, Options, Order, Step, Value, View, Window, dims, dtypes
 from opdock_cpu.kernels.base import NativeKernel, Work
 from opdock_cpu.kernels.maps import Cut, access_of, byte_stride, epilogue_of, mapped, written
 from opdock_cpu.records import Taps
 from opdock_cpu.vector.rows import REDUCTIONS
-from opdock_cpu.vector.windows import combine_taps
+from opdock_cpu.vector.windows import TapShape, combine_taps
 
 MAX_TAPS = 1 << 16
+LONGEST_UNROLLED_LINE = 9
 
 
 def channels_last(rank: int) -> Order:
@@ -46,6 +47,12 @@ def window_refusal(node: Node) -> str | None:
     return f"a window of {taps:,} elements is over its limit of {MAX_TAPS:,}" if taps > MAX_TAPS else None
 
 
+def _by_lines(node: Node, x: View) -> bool:
+    """Whether vectors should run along the lines of an image whose channels lie apart, to spare two transposes."""
+    is_long = dims.typical(node.output.shape[-1]) >= 12 and node.attributes["strides"][-1] <= 2
+    return is_long and x.strides[-1] == 1 and (x.shape[1] == 1 or x.strides[1] != 1)
+
+
 class _WindowKernel(NativeKernel):
     fuses = writes_anywhere = True
     combination = "Sum"
@@ -57,21 +64,27 @@ class _WindowKernel(NativeKernel):
         if index > 0:
             taps_first = (*range(2, view.rank), 1, 0)
             return None if view.is_dense(taps_first) else taps_first
-        return None if view.is_contiguous_along(1) else channels_last(view.rank)
+        return None if view.is_contiguous_along(1) or _by_lines(node, view) else channels_last(view.rank)
 
     def writes(self, node: Node, inputs: Sequence[View]) -> Order | None:
-        return channels_last(node.output.rank)
+        return None if _by_lines(node, inputs[0]) else channels_last(node.output.rank)
 
     def work(self, step: Step, threads: int) -> Iterator[Work]:
         assert step.node is not None
         (x, *weights), window = step.inputs, window_of(step.node)
-        views = written(step, channels_last(x.rank))
-        source, taps = corners(x, window, views[0].shape[1:-1]), tap_offsets(x, window, window.rank)
-        kind = "weighted" if weights else "listed"
-        code = combine_taps(self.combination, x.dtype, epilogue_of(step.epilogue, views), access_of(source), kind)
-        views += [source, *(replace(w, shape=x.shape[1:2], strides=(1,)).broadcast(source.shape) for w in weights)]
-        parameters = Taps(len(taps), taps, x.shape[1] * x.dtype.itemsize)
-        yield mapped(code, views, threads, Cut.ROWS, 1 + len(taps) // 3, parameters)
+        source = corners(x, window, step.node.output.shape[2:])
+        reads = [source, *(replace(w, shape=x.shape[1:2], strides=(1,)).broadcast(source.shape) for w in weights)]
+        views, line, pixel_step = written(step, channels_last(x.rank)), (), byte_stride(x, -1)
+        if _by_lines(step.node, x):
+            views, pixel_step = written(step), -1  # which no row's stride is, so rows go one at a time
+            reads = [view.transposed((0, x.rank - 1, *range(1, x.rank - 1))) for view in reads]
+        elif window.kernel_shape[-1] <= LONGEST_UNROLLED_LINE:
+            line = window.kernel_shape[-1], window.strides[-1], window.dilations[-1]
+        taps = tap_offsets(x, window, window.rank - bool(line))
+        shape = TapShape("listed", *line)._replace(weights=access_of(reads[-1]) if weights else None)
+        code = combine_taps(self.combination, x.dtype, epilogue_of(step.epilogue, views), access_of(reads[0]), shape)
+        parameters = Taps(len(taps), taps, pixel_step, x.shape[1] * x.dtype.itemsize)
+        yield mapped(code, views + reads, threads, Cut.ROWS, 1 + len(taps) * shape.length // 3, parameters)
 
 
 class Pool(_WindowKernel):

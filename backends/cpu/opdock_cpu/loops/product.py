@@ -85,4 +85,6 @@ def multiply(address: int) -> None:
                     call(tiler.code, these)
                     upcoming += TILES_PER_EPILOGUE * taps * depth * ahead
                     if is_last:
-                        apply(given.epilogue, 0, outputs, task.frame, (first_row + row, count, column, width), kept, step)
+                        apply(
+                            given.epilogue, 0, outputs, task.frame, (first_row + row, count, column, width), kept, step
+                        )

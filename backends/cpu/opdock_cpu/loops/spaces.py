@@ -1,7 +1,7 @@
 """Walks matrices whose rows lie along several axes, and calls generated code on each run of evenly spaced rows."""
 
 from opdock_cpu.loops.memory import call_c, ceil_divide, item, nest, peek, poke, read, resolve, stack_words
-from opdock_cpu.records import MAX_OPERANDS, Map, Space, Task
+from opdock_cpu.records import MAX_OPERANDS, Map, Maps, Space, Task
 
 # Generated code takes its rows, columns and parameters, and then three words for each matrix.
 HEADER_BYTES, MATRIX_BYTES = 24, 24
@@ -60,8 +60,22 @@ def block_of(number: int, rows: int, columns: int, per_task: tuple[int, int]) ->
 
 
 @nest
+def map_block(record: int, number: int, frame: int) -> None:
+    given = read(Map, record)
+    block = block_of(number, given.rows, given.columns, (given.rows_per_task, given.columns_per_task))
+    apply(given.code, given.parameters, read(Space, given.space), frame, block, 0, 0)
+
+
+@nest
 def map_blocks(address: int) -> None:
     task = read(Task, address)
-    given = read(Map, task.record)
-    block = block_of(task.number, given.rows, given.columns, (given.rows_per_task, given.columns_per_task))
-    apply(given.code, given.parameters, read(Space, given.space), task.frame, block, 0, 0)
+    map_block(task.record, task.number, task.frame)
+
+
+@nest
+def map_several(address: int) -> None:
+    task = read(Task, address)
+    given = read(Maps, task.record)
+    for entry in range(given.entries, given.entries + 24 * given.count, 24):
+        if 0 <= task.number - item(entry, 0) < item(entry, 1):
+            map_block(item(entry, 2), task.number - item(entry, 0), task.frame)

@@ -15,7 +15,7 @@ def convolve_patches(address: int) -> None:
     first_row, rows, first_column, columns = block_of(task.number, given.rows, given.columns, per_task)
 
     # A spare line after each plane keeps the 16 of them out of one another's cache sets.
-    step, input_step = tiler.width * tiler.word, whole_lines(given.channels * tiler.word)
+    step, input_step = tiler.width * tiler.word, whole_lines(given.depth * tiler.word)
     input_plane, sums_plane = rows * input_step + CACHE_LINE, rows * step + CACHE_LINE
     starts = task.scratch
     inputs = starts + whole_lines(8 * rows)
@@ -30,7 +30,7 @@ def convolve_patches(address: int) -> None:
         call(given.split, (run, given.channels, steps, target, input_step, 0, item(found, 0), item(found, 1), 0))
         done += run
 
-    plane_bytes = given.channels * step
+    plane_bytes = given.depth * step
     patches_across, patches_down = ceil_divide(given.width, 2), ceil_divide(given.height, 2)
     for column in range(first_column, first_column + columns, tiler.width):
         width = min(tiler.width, given.columns - column)
@@ -41,7 +41,7 @@ def convolve_patches(address: int) -> None:
                 upcoming = after_last_panel(task, given.following, given.weights)
             whole = Tiles(
                 rows, ceil_divide(width, tiler.lanes), starts, plane * input_plane, tiler.word, no_taps, 1,
-                given.channels, panel, step, sums + plane * sums_plane, step, 0, upcoming, prefetch_step(tiler, rows),
+                given.depth, panel, step, sums + plane * sums_plane, step, 0, upcoming, prefetch_step(tiler, rows),
             )  # fmt: skip
             call(tiler.code, whole)
         done = 0
@@ -50,7 +50,8 @@ def convolve_patches(address: int) -> None:
             image, down = divmod(line, patches_down)
             run = min(patches_across - across, rows - done)
             steps = address_of(Planes(2 * run * step, step, sums_plane))
-            call(given.join, (run, width, steps, pixels, 2 * step, 0, sums + done * step, step, 0))
+            units = given.weight_steps + column * tiler.word, given.columns * tiler.word, 0
+            call(given.join, (run, width, steps, pixels, 2 * step, 0, sums + done * step, step, 0, *units))
             for y in range(2 * down, min(2 * down + 2, given.height)):
                 pixel = (image * given.height + y) * given.width + 2 * across
                 block = pixel, min(2 * run, given.width - 2 * across), column, width

@@ -34,6 +34,10 @@ class Machine:
     def lanes(self, dtype: DType) -> int:
         return self.vector_bytes // dtype.itemsize
 
+    def has_masks(self, dtype: DType) -> bool:
+        """Whether it moves chosen lanes of this type in one instruction."""
+        return self.vector_bytes == 64 or (self.vector_bytes == 32 and dtype.itemsize >= 4)
+
     @property
     def tile_rows(self) -> int:
         return 6

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from llvmlite import ir
 
-from opdock.plugin import DType
+from opdock.plugin import Array, DType
 from opdock.plugin import dtypes as types
 from opdock_cpu.native.machine import Machine
 
@@ -89,6 +89,10 @@ class Lanes:
     def is_nan(self) -> Lanes:
         return ~self.equals(self)
 
+    def any(self) -> Lanes:
+        bits = self.code.builder.bitcast(self.value, ir.IntType(self.count))
+        return Lanes(self.code, self.code.builder.icmp_unsigned("!=", bits, bits.type(0)), types.BOOL)
+
     def select(self, then: Number, otherwise: Number) -> Lanes:
         model = then if isinstance(then, Lanes) else otherwise
         assert isinstance(model, Lanes)
@@ -130,9 +134,9 @@ class Lanes:
         single = self.code.builder.insert_element(llvm_type(self.dtype, 1)(ir.Undefined), self.value, _INT(0))
         return Lanes(self.code, single, self.dtype).shuffled([0] * count)
 
-    def shuffled(self, picks: Sequence[int], other: Lanes | None = None) -> Lanes:
+    def shuffled(self, picks: Sequence[int] | Array, other: Lanes | None = None) -> Lanes:
         """The lanes numbered `picks`, counting on through `other`."""
-        mask = ir.VectorType(_INT, len(picks))(list(picks))
+        mask = ir.VectorType(_INT, len(picks))(list(map(int, picks)))
         return Lanes(self.code, self.code.builder.shuffle_vector(self.value, (other or self).value, mask), self.dtype)
 
     def lane(self, index: Number) -> Lanes:
@@ -142,13 +146,15 @@ class Lanes:
         vector = self.code.builder.insert_element(self.value, scalar.value, self.code.word(index).value)
         return Lanes(self.code, vector, self.dtype)
 
+    def halved(self, combine: Callable[[Lanes, Lanes], Lanes], count: int) -> Lanes:
+        """Its halves combined, until `count` lanes are left."""
+        if self.count is None or self.count == count:
+            return self
+        low, high = map(self.shuffled, np.split(np.arange(self.count), 2))
+        return combine(low, high).halved(combine, count)
+
     def folded(self, combine: Callable[[Lanes, Lanes], Lanes]) -> Lanes:
-        """All lanes as one scalar, combined in a tree."""
-        assert self.count
-        if self.count == 1:
-            return self.lane(0)
-        half = self.count // 2
-        return combine(self.shuffled(range(half)), self.shuffled(range(half, 2 * half))).folded(combine)
+        return self.halved(combine, 1).lane(0)
 
 
 class Variable:

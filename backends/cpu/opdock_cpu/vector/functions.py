@@ -1,13 +1,13 @@
 """Elementary functions on vectors, each within a few units in the last place."""
 
 import math
-import operator
 from collections.abc import Sequence
 
 import numpy as np
+from llvmlite import ir
 
-from opdock.plugin import DType
 from opdock.ir.dtypes import FLOAT32, FLOAT64, INT32, INT64
+from opdock.plugin import DType
 from opdock_cpu.vector.code import Lanes, Variable
 
 # ln 2 and pi in pieces whose leading ones have so few bits that their products with whole numbers are exact.
@@ -15,6 +15,12 @@ _LN2 = {FLOAT32: (0.693145751953125, 1.4286068203094173e-06), FLOAT64: (0.693147
 _PI = (3.1415926534682512, 1.2154201013012384e-10)
 _LARGEST_REDUCED_ANGLE = 1e6
 
+# Minimax fits of exp within ln(2) / 2 of zero, by degree. They are off by 3e-6, 1e-7 and 2e-9.
+_EXP = {
+    4: (1.0, 0.99996644, 0.5000305, 0.16788158, 0.0415129),
+    5: (1.0, 0.9999997, 0.4999914, 0.16667648, 0.04189926, 0.008290068),
+    6: (1.0, 1.0, 0.49999994, 0.16666429, 0.041668016, 0.008374388, 0.0013843384),
+}
 # Minimax fits of x * P(x^2) / Q(x^2), as (the point where float32 reaches 1, P, Q), lowest power first.
 _ERF = (
     3.84,
@@ -62,43 +68,68 @@ def _reduced(x: Lanes, multiple: Lanes, pieces: Sequence[float]) -> Lanes:
     return x
 
 
-def _power_of_two(exponent: Lanes, dtype: DType) -> Lanes:
-    limits = np.finfo(dtype)
-    return ((exponent + (limits.maxexp - 1)) << limits.nmant).viewed(dtype)
+def _scale_avx512(x: Lanes, whole: Lanes) -> Lanes:
+    assert x.count
+    lanes = x.code.machine.lanes(x.dtype)
+    if x.count > lanes:
+        low, high = (_scale_avx512(x.shuffled(half), whole.shuffled(half)) for half in np.split(np.arange(x.count), 2))
+        return low.shuffled(range(x.count), high)
+    x_all, whole_all = (part.shuffled(np.arange(lanes) % x.count).value for part in (x, whole))
+    name = f"llvm.x86.avx512.mask.scalef.{'ps' if x.dtype == FLOAT32 else 'pd'}.512"
+    every_lane, current_rounding = ir.IntType(lanes)(-1), ir.IntType(32)(4)
+    scaled = x.code.call(name, x_all.type, [x_all, whole_all, x_all, every_lane, current_rounding])
+    return Lanes(x.code, scaled, x.dtype).shuffled(range(x.count))
 
 
-def exp(x: Lanes, terms: int | None = None) -> Lanes:
+def _times_power_of_two(x: Lanes, whole: Lanes, exponent: Lanes) -> Lanes:
+    """`whole` is the exponent as a float."""
+    if x.code.machine.vector_bytes == 64:
+        return _scale_avx512(x, whole)
+    limits, half = np.finfo(x.dtype), exponent >> 1  # in two steps, to reach the subnormal numbers and infinity
+    for part in (half, exponent - half):
+        x *= ((part + (limits.maxexp - 1)) << limits.nmant).viewed(x.dtype)
+    return x
+
+
+def exp(x: Lanes, terms: int = 14) -> Lanes:
+    """`terms` is for float64."""
     limits = np.finfo(x.dtype)
     x = x.at_least((limits.minexp - limits.nmant - 2) * math.log(2)).at_most((limits.maxexp + 1) * math.log(2))
     whole, exponent = _nearest_whole(x, 1 / math.log(2))
-    series = [1 / math.factorial(n) for n in range(terms or (8 if x.dtype == FLOAT32 else 14))]
-    fraction = _polynomial(_reduced(x, whole, _LN2[x.dtype]), series)
-    half = exponent >> 1  # in two steps, to reach the subnormal numbers and infinity
-    return fraction * _power_of_two(half, x.dtype) * _power_of_two(exponent - half, x.dtype)
+    series = _EXP[6] if x.dtype == FLOAT32 else [1 / math.factorial(n) for n in range(terms)]
+    return _times_power_of_two(_polynomial(_reduced(x, whole, _LN2[x.dtype]), series), whole, exponent)
 
 
-def exp_of_negative(x: Lanes) -> Lanes:
-    """For attention: `x` is at most 0, and results too small for a normal number are 0."""
-    if x.dtype != FLOAT32:
-        return exp(x)
+def attention_weight(x: Lanes, degree: int) -> Lanes:
+    """`exp` of a float32 that is at most 0. Its error grows with `-x`, as the weight ceases to matter.
+
+    Subnormal weights become zero, since some processors take a hundred times as long to multiply them.
+    """
     whole, exponent = _nearest_whole(x, 1 / math.log(2))
-    fraction = _polynomial(_reduced(x, whole, _LN2[x.dtype]), [1 / math.factorial(n) for n in range(7)])
-    return (x < -87).select(0, fraction * _power_of_two(exponent, x.dtype))
+    fraction = _polynomial(_reduced(x, whole, [math.log(2)]), _EXP[degree])
+    return (x < -87).select(0, _times_power_of_two(fraction, whole, exponent))
 
 
-def log(x: Lanes, terms: int | None = None) -> Lanes:
-    limits, integer = np.finfo(x.dtype), _bits_type(x.dtype)
-    tiny = x < float(limits.smallest_normal)
-    bits = tiny.select(x * 2.0**limits.nmant, x).viewed(integer)
-    exponent = (bits - x.like(math.sqrt(0.5)).viewed(integer)) >> limits.nmant
-    fraction = (bits - (exponent << limits.nmant)).viewed(x.dtype)
-    whole = tiny.select(exponent - limits.nmant, exponent).converted(INT32).converted(x.dtype)
+def _log_of_normal(x: Lanes, dtype: DType, terms: int, bias: int = 0) -> Lanes:
+    """That of `x / 2 ** bias`, computed in `dtype`."""
+    mantissa_bits, integer = np.finfo(x.dtype).nmant, _bits_type(x.dtype)
+    exponent = (x.viewed(integer) - x.like(math.sqrt(0.5)).viewed(integer)) >> mantissa_bits
+    fraction = (x.viewed(integer) - (exponent << mantissa_bits)).viewed(x.dtype).converted(dtype)
+    whole = (exponent - bias).converted(INT32).converted(dtype)
     ratio = (fraction - 1) / (fraction + 1)  # log(fraction) is 2 * atanh(ratio)
-    series = [2 / (2 * n + 1) for n in range(terms or (5 if x.dtype == FLOAT32 else 11))]
-    high, low = _LN2[x.dtype]
-    result = whole.multiply_add(high, _polynomial(ratio * ratio, series).multiply_add(ratio, whole * low))
-    special = x.equals(0).select(-math.inf, (x < 0).select(math.nan, x))
-    return ((x > 0) & (x < math.inf)).select(result, special)
+    series = _polynomial(ratio * ratio, [2 / (2 * n + 1) for n in range(terms)])
+    return whole.multiply_add(math.log(2), series * ratio)
+
+
+def log(x: Lanes) -> Lanes:
+    limits, terms = np.finfo(x.dtype), 5 if x.dtype == FLOAT32 else 11
+    result = Variable(_log_of_normal(x, x.dtype, terms))
+    unusual = ~((x > float(limits.smallest_normal)) & (x < math.inf))
+    with x.code.when(unusual.any(), likely=False):
+        subnormal = _log_of_normal(x * 2.0**limits.nmant, x.dtype, terms, bias=limits.nmant)
+        special = x.equals(0).select(-math.inf, (x < 0).select(math.nan, (x < 1).select(subnormal, x)))
+        result.value = unusual.select(special, result.value)
+    return result.value
 
 
 def _saturating(x: Lanes, reach: float, above: Sequence[float], below: Sequence[float]) -> Lanes:
@@ -117,7 +148,7 @@ def tanh(x: Lanes) -> Lanes:
 
 def _unless(unusual: Lanes, usual: Lanes, name: str, *arguments: Lanes) -> Lanes:
     result = Variable(usual)
-    with usual.code.when(unusual.folded(operator.or_), likely=False):
+    with usual.code.when(unusual.any(), likely=False):
         result.value = unusual.select(by_c_library(name, *arguments), usual)
     return result.value
 
@@ -148,7 +179,12 @@ def power(x: Lanes, y: Lanes) -> Lanes:
     if x.dtype != FLOAT32:
         return by_c_library("pow", x, y)
     size = x.intrinsic("fabs")
-    result = exp(log(size.converted(FLOAT64), terms=6) * y.converted(FLOAT64), terms=8).converted(FLOAT32)
-    is_whole, is_even = (part.intrinsic("floor").equals(part) for part in (y, y * 0.5))
-    signed = (x < 0).select(is_whole.select(is_even.select(result, -result), math.nan), result)
-    return _unless(~((size > 0) & (size < math.inf) & (y.intrinsic("fabs") < math.inf)), signed, "pow", x, y)
+    logarithm = _log_of_normal(size, FLOAT64, terms=6) * y.converted(FLOAT64)
+    result = Variable(exp(logarithm, terms=8).converted(FLOAT32))
+    with x.code.when((x < 0).any()):
+        is_whole, is_even = (part.intrinsic("floor").equals(part) for part in (y, y * 0.5))
+        signed = is_whole.select(is_even.select(result.value, -result.value), math.nan)
+        result.value = (x < 0).select(signed, result.value)
+    usual = (size > float(np.finfo(FLOAT32).smallest_normal)) & (size < math.inf) & (y.intrinsic("fabs") < math.inf)
+    zero = x.viewed(INT32).equals(0) & (y > 0)
+    return _unless(~(usual | zero), zero.select(0, result.value), "pow", x, y)

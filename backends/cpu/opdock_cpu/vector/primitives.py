@@ -7,8 +7,8 @@ from functools import partial
 import numpy as np
 from llvmlite import ir
 
-from opdock.plugin import DType, Expression, Term
 from opdock.ir.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, HALVES, INT32, UINT16, UINT32
+from opdock.plugin import DType, Expression, Term
 from opdock_cpu.vector import functions
 from opdock_cpu.vector.code import Code, Lanes, llvm_type
 

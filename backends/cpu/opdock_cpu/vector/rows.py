@@ -4,8 +4,8 @@ import operator
 from collections.abc import Callable
 from typing import NamedTuple
 
-from opdock.plugin import DType
 from opdock.ir.dtypes import FLOAT32, FLOAT64, INT16, INT32, extremes
+from opdock.plugin import DType
 from opdock_cpu.native.linker import generated
 from opdock_cpu.vector.code import Code, Lanes, Variable
 from opdock_cpu.vector.functions import exp
@@ -13,8 +13,10 @@ from opdock_cpu.vector.matrices import Epilogue, Matrix, Span, Writer, spans
 from opdock_cpu.vector.primitives import maximum, minimum
 
 UNROLL = 4
+BLOCK = 8192
 # The Euclidean norm that a row of activations is scaled to. Rounding cannot take an element past 32,767.
 ROW_NORM = 32_700
+ROUNDER = 1.5 * 2**23  # adding this to a float32 leaves the nearest integer in its low bits
 
 
 class Reduction(NamedTuple):
@@ -32,17 +34,18 @@ _SUM, _MAX_OF_NUMBERS = REDUCTIONS["Sum"], REDUCTIONS["Max"]._replace(combine=La
 
 
 def _reduce(columns: Lanes, dtype: DType, reduction: Reduction, term: Callable[[Span], Lanes]) -> Lanes:
-    """One scalar from `term` of every span. Each lane keeps its own total, which also keeps rounding errors small."""
+    """One scalar from `term` of every span. Each lane of each block has its own total, which keeps rounding errors small."""
     code, lanes = columns.code, columns.code.machine.lanes(dtype)
     neutral = code.constant(reduction.neutral(dtype), dtype)
-    totals = {count: Variable(neutral.spread(count)) for count in (lanes * UNROLL, lanes)}
-    for span in spans(columns, lanes, UNROLL):
-        total = totals[span.count]
-        total.value = reduction.combine(total.value, span.or_else(term(span), neutral))
-    wide, result = (total.value for total in totals.values())
-    for start in range(0, lanes * UNROLL, lanes):
-        result = reduction.combine(result, wide.shuffled(range(start, start + lanes)))
-    return result.folded(reduction.combine)
+    grand = Variable(neutral.spread(lanes))
+    with code.loop(0, columns, BLOCK) as first:
+        totals = {count: Variable(neutral.spread(count)) for count in (lanes * UNROLL, lanes)}
+        for span in spans(columns.at_most(first + BLOCK), lanes, UNROLL, first):
+            total = totals[span.count]
+            total.value = reduction.combine(total.value, span.or_else(term(span), neutral))
+        wide, rest = (total.value for total in totals.values())
+        grand.value = reduction.combine(reduction.combine(grand.value, rest), wide.halved(reduction.combine, lanes))
+    return grand.value.folded(reduction.combine)
 
 
 def _square(x: Lanes) -> Lanes:
@@ -66,6 +69,8 @@ def softmax_rows(code: Code, dtype: DType) -> None:
         highest = _reduce(columns, dtype, _MAX_OF_NUMBERS, lambda span: source.load(row, span))
 
         def power(span: Span) -> Lanes:
+            source.prefetch(row + 1, span)  # the other passes would only wait for memory
+            target.prefetch(row + 1, span)
             target.store(row, span, result := exp(source.load(row, span) - highest))
             return result
 
@@ -89,7 +94,7 @@ def normalize_rows(code: Code, dtype: DType, epsilon: float, centered: bool, epi
 
 
 @generated
-def scale_rows(code: Code, quantizes: bool) -> None:
+def scale_rows(code: Code, quantizes: bool, has_gains: bool) -> None:
     """Each row, times a gain for each column: the step that brings its norm to `ROW_NORM`, and perhaps it in steps."""
     rows, columns, _ = code.arguments(3)
     steps, source, gains = (Matrix.take(code, FLOAT32) for _ in range(3))
@@ -97,22 +102,19 @@ def scale_rows(code: Code, quantizes: bool) -> None:
 
     def scale(row: Lanes, dtype: DType) -> Lanes:
         def load(span: Span) -> Lanes:
-            return source.load(row, span).converted(dtype) * gains.load(0, span).converted(dtype)
+            x = source.load(row, span).converted(dtype)
+            return x * gains.load(0, span).converted(dtype) if has_gains else x
 
         norm = _reduce(columns, dtype, _SUM, lambda span: _square(load(span))).intrinsic("sqrt")
         code.store(steps.address, steps.row_stride * row, (norm * (1 / ROW_NORM)).converted(FLOAT32))
         if target is not None:
             factor = ROW_NORM / norm.at_least(1e-100 if dtype == FLOAT64 else 0)
             for span in spans(columns, code.machine.lanes(dtype), UNROLL):
-                target.store(row, span, _nearest_int16((load(span) * factor).converted(FLOAT32)))
+                rounded = (load(span) * factor).converted(FLOAT32) + ROUNDER
+                target.store(row, span, rounded.viewed(INT32).converted(INT16))
         return norm
 
     with code.loop(0, rows) as row:
         norm = scale(row, FLOAT32)
         with code.when(~((norm > 1e-15) & (norm < 1e15)), likely=False):  # its squares may have left float32's range
             scale(row, FLOAT64)
-
-
-def _nearest_int16(x: Lanes) -> Lanes:
-    """Adding a large number leaves the rounded one in the low bits."""
-    return (x + 1.5 * 2**23).viewed(INT32).converted(INT16)

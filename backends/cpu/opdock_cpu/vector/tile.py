@@ -3,8 +3,8 @@
 import itertools
 from dataclasses import dataclass
 
-from opdock.plugin import DType
 from opdock.ir.dtypes import INT8, INT16, INT32, INT64, UINT8
+from opdock.plugin import DType
 from opdock_cpu.native.linker import generated
 from opdock_cpu.records import Tiles
 from opdock_cpu.vector.code import Code, Lanes, Variable, llvm_type
