@@ -44,6 +44,17 @@ if not os.fork():
 assert os.wait()[1] == 0
 print("parent", loaded.run(feeds)["y"][0])
 """
+FILL_MEMORY = """
+import opdock, opdock_opencl.backend
+handle = opdock_opencl.backend.OpenClBackend("opencl", None).device.handle
+for nbytes in (handle.max_mem_alloc_size // 4, handle.max_mem_alloc_size):
+    held = []
+    try:
+        for _ in range(handle.global_mem_size // nbytes + 1):
+            held.append(opdock.empty(opdock.TensorSpec("uint8", [nbytes]), backend="opencl"))
+    except opdock.Error as error:
+        print(error if len(held) > 2 else "what was released is still counted")
+"""
 
 
 def test_no_driver(tmp_path):
@@ -99,6 +110,12 @@ def test_an_index_out_of_range_harms_no_other_run(index):
 def test_a_tensor_larger_than_any_buffer(device):
     with pytest.raises(opdock.BackendError, match=r"out of memory.*smaller batch"):
         opdock.empty(opdock.TensorSpec(np.uint8, [device.largest_buffer + 1]), backend="opencl")
+
+
+def test_more_tensors_than_the_device_holds():
+    output, _ = python("-c", FILL_MEMORY, POCL_MEMORY_LIMIT=1)
+    assert output.count("is out of memory") == 2
+    assert output.count("smaller batch") == 2
 
 
 def test_memory_that_runs_out_at_first_use(monkeypatch):

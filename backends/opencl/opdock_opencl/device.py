@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import os
 import threading
+import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -28,6 +29,7 @@ _OUT_OF_MEMORY = (
 _USE_LESS = 'Use a smaller batch, release tensors and models that are no longer needed, or use backend="cpu"'
 _PROBE = "kernel void probe(global int *answer) { *answer = 42; }"
 _SERIALS = itertools.count()
+_WORTH_CHECKING = 1 << 16  # bytes
 
 
 @cache
@@ -89,6 +91,7 @@ class Device:
         self.tiling_file = self.folder / "tiling.json"
         self.tiling = self._chosen_tiling()
         self._programs: dict[str, cl.Program] = {}
+        self._unpooled_bytes: dict[int, int] = {}
         self._building = threading.Lock()
         with driver_calls():
             self.context = cl.Context([handle])
@@ -146,19 +149,37 @@ class Device:
                 f"and one buffer holds at most {self.largest_buffer:,}. {_USE_LESS}"
             )
         with driver_calls():
+            serial = next(_SERIALS)
+            if nbytes >= _WORTH_CHECKING:
+                self._make_room(nbytes)
             # The pool rounds sizes up, which could pass the device's limit.
             if pooled and nbytes <= self.largest_buffer // 2:
-                memory: Any = self._pool.allocate(max(nbytes, 1))
-            else:
-                self._pool.free_held()
-                memory = cl.Buffer(self.context, cl.mem_flags.READ_WRITE, max(nbytes, 1))
-        return DeviceBuffer(self, memory, next(_SERIALS), 0, nbytes)
+                return DeviceBuffer(self, self._pool.allocate(max(nbytes, 1)), serial, 0, nbytes)
+            memory = _Unpooled(self.context, cl.mem_flags.READ_WRITE, max(nbytes, 1))
+        self._unpooled_bytes[serial] = nbytes
+        weakref.finalize(memory, self._unpooled_bytes.pop, serial)
+        return DeviceBuffer(self, memory, serial, 0, nbytes)
+
+    def _make_room(self, nbytes: int) -> None:
+        """Drivers promise memory that they lack. On a CPU, touching that would get the process killed."""
+        room = self.handle.global_mem_size - sum(list(self._unpooled_bytes.values()))
+        if self._pool.managed_bytes + nbytes > room:
+            self._pool.free_held()
+        if self._pool.managed_bytes + nbytes > room:
+            left = max(room - self._pool.managed_bytes, 0)
+            raise BackendError(
+                f"{self.name} is out of memory: {nbytes:,} bytes are needed and {left:,} are left. {_USE_LESS}"
+            )
 
     def upload(self, array: Array) -> DeviceBuffer:
         """A constant. It goes back to the driver, not to the pool, when its model is released."""
         buffer = self.allocate(array.nbytes, pooled=False)
         buffer.write(as_bytes(array))
         return buffer
+
+
+class _Unpooled(cl.Buffer):
+    """Unlike its base, it takes weak references."""
 
 
 class DeviceBuffer(Buffer):
