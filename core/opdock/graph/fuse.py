@@ -62,7 +62,7 @@ def _is_literal(value: Value) -> bool:
 def _side_branches(graph: Graph, kernels: Mapping[Node, Kernel | None]) -> set[Value]:
     """Where the epilogues of two kernels meet, the earlier one ends at its narrowest value."""
     branch_of: dict[Value, tuple[int, Value]] = {}  # the serial of its anchor, and that narrowest value so far
-    ends = set()
+    ends: set[Value] = set()
     for node in graph.nodes:
         kernel, result = kernels[node], node.output
         if kernel is not None and kernel.fuses:

@@ -27,14 +27,16 @@ def _either_order(value: Value, op: str) -> Iterator[tuple[Value, Value]]:
         yield node.inputs[1], node.inputs[0]
 
 
-def _unscaled(value: Value) -> tuple[Value, float]:
-    """`value` as another value times a constant."""
+def _unscaled(value: Value, most: int = 3) -> tuple[Value, float]:
+    """`value` as another value times a constant, looking through a few factors."""
+    if most == 0:
+        return value, 1.0
     for other, factor in _either_order(value, "Mul"):
         if factor.scalar is not None and other.shape == value.shape:
-            inner, scale = _unscaled(other)
+            inner, scale = _unscaled(other, most - 1)
             return inner, scale * factor.scalar
     if (node := value.made_by("Div")) and node.inputs[1].scalar and node.inputs[0].shape == value.shape:
-        inner, scale = _unscaled(node.inputs[0])
+        inner, scale = _unscaled(node.inputs[0], most - 1)
         return inner, scale / node.inputs[1].scalar
     return value, 1.0
 

@@ -162,6 +162,7 @@ class ProductKernel(NativeKernel):
         assert step.node is not None
         node, left, w = step.node, *step.inputs[:2]
         form, panels = node.attributes["form"], node.attributes["panels"]
+        batch: Sequence[Dim]
         if self.convolves:
             window, group = window_of(node), node.attributes["group"]
             taps, batch = tap_offsets(left, window, window.rank - _joins_pixels(node)), (group,)

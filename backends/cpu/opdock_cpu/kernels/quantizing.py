@@ -97,4 +97,5 @@ class WeightQuantizer:
             unit = matrices * (1 / largest)[:, None]  # its squares can neither vanish nor overflow
             scale = np.minimum(COLUMN_NORM / np.sqrt(np.einsum("mkn,mkn->mn", unit, unit)), np.iinfo(INT16).max)
             self.steps.append(largest / scale)
-            return np.rint(np.multiply(unit, scale[:, None], out=unit), out=unit).astype(INT16)
+            unit *= scale[:, None]
+            return np.asarray(np.rint(unit, out=unit), INT16)

@@ -74,14 +74,15 @@ class _WindowKernel(NativeKernel):
         (x, *weights), window = step.inputs, window_of(step.node)
         source = corners(x, window, step.node.output.shape[2:])
         reads = [source, *(replace(w, shape=x.shape[1:2], strides=(1,)).broadcast(source.shape) for w in weights)]
-        views, line, pixel_step = written(step, channels_last(x.rank)), (), byte_stride(x, -1)
+        views, pixel_step = written(step, channels_last(x.rank)), byte_stride(x, -1)
+        line = None
         if _by_lines(step.node, x):
             views, pixel_step = written(step), -1  # which no row's stride is, so rows go one at a time
             reads = [view.transposed((0, x.rank - 1, *range(1, x.rank - 1))) for view in reads]
         elif window.kernel_shape[-1] <= LONGEST_UNROLLED_LINE:
             line = window.kernel_shape[-1], window.strides[-1], window.dilations[-1]
         taps = tap_offsets(x, window, window.rank - bool(line))
-        shape = TapShape("listed", *line)._replace(weights=access_of(reads[-1]) if weights else None)
+        shape = TapShape("listed", *line or (1, 1, 1), weights=access_of(reads[-1]) if weights else None)
         code = combine_taps(self.combination, x.dtype, epilogue_of(step.epilogue, views), access_of(reads[0]), shape)
         parameters = Taps(len(taps), taps, pixel_step, x.shape[1] * x.dtype.itemsize)
         yield mapped(code, views + reads, threads, Cut.ROWS, 1 + len(taps) * shape.length // 3, parameters)
@@ -111,7 +112,7 @@ class Depthwise(_WindowKernel):
         return super().refusal(node) or (None if is_depthwise(node) else "it takes one channel in each group")
 
     def lower(self, node: Node, options: Options) -> Value:
-        return self.convolve(*node.inputs, window_of(node))
+        return self.convolve(node.inputs[0], node.inputs[1], window_of(node))
 
     def convolve(self, x: Value, w: Value, window: Window) -> Value:
         shape = (*x.shape[:2], *window.positions(x.shape))
