@@ -3,9 +3,9 @@
 import gc
 import sys
 
-import models
 import psutil
 
+import models
 import opdock
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
+
 from models import Feeds
 
 # Both send telemetry unless they are told not to.

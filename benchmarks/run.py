@@ -10,13 +10,13 @@ from functools import partial
 from pathlib import Path
 from statistics import geometric_mean
 
-import models
 import numpy as np
+
+import models
+import opdock
 from models import Feeds
 from peers import Run, onnx_runtime, open_vino
 from timing import interleave, relative_error, speedup
-
-import opdock
 
 Row = tuple[object, ...]
 

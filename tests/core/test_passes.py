@@ -2,11 +2,11 @@
 
 import numpy as np
 import pytest
-from spelled import RNG, check, noise, spell, steps
 
 from opdock.ir import dims
 from opdock.ir.dims import Sizes
 from opdock.plugin import Allocation, Arena
+from spelled import RNG, check, noise, spell, steps
 
 LAYER_NORM = """
     m = ReduceMean(x, last)  d = Sub(x, m)  s = Pow(d, two)  v = ReduceMean(s, last)

@@ -2,10 +2,10 @@
 
 import numpy as np
 import pytest
-from spelled import error, kernels, noise, spell
 
 import opdock
 from opdock_cpu.native.machine import host
+from spelled import error, kernels, noise, spell
 
 pytestmark = pytest.mark.skipif(not host().has_quick_int16, reason="fast is float32 on this processor")
 

@@ -4,9 +4,9 @@ import math
 
 import numpy as np
 import pytest
-from spelled import RNG, spell
 
 import opdock
+from spelled import RNG, spell
 
 EVERYWHERE = np.r_[
     np.arange(0, 2**32, 21_001, np.uint32).view(np.float32),

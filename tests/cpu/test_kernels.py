@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
-from spelled import check, error, expected, kernels, noise, spell
 
 import opdock
+from spelled import check, error, expected, kernels, noise, spell
 
 MODES = [pytest.param("exact", 2e-6, id="exact"), pytest.param("fast", 2e-3, id="fast")]
 

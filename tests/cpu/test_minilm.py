@@ -2,11 +2,11 @@ import numpy as np
 import onnxruntime
 import pytest
 from huggingface_hub import hf_hub_download
-from spelled import RNG, error, kernels
 
 import opdock
 from opdock_cpu.kernels import products
 from opdock_cpu.native import linker
+from spelled import RNG, error, kernels
 
 
 @pytest.mark.parametrize(("precision", "bound"), [("exact", 1e-4), ("fast", 3e-3)])

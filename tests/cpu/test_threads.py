@@ -8,10 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from spelled import noise, spell
 
 import opdock
 from opdock_cpu.native import threads
+from spelled import noise, spell
 
 X = noise(300, 256)
 MODEL = spell(

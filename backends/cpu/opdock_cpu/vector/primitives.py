@@ -118,10 +118,7 @@ def cast(x: Lanes, dtype: DType) -> Lanes:
     if x.dtype.kind != "f" or dtype.kind == "f":
         return x.converted(dtype)
     lowest, highest = int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)
-    if dtype.kind == "u":
-        bounded = (x > 0).select(x, 0)
-    else:
-        bounded = x.is_nan().select(0, x).at_least(lowest)
+    bounded = (x > 0).select(x, 0) if dtype.kind == "u" else x.is_nan().select(0, x).at_least(lowest)
     if dtype.itemsize < INT32.itemsize:
         return bounded.at_most(highest).converted(INT32).converted(dtype)
     return (bounded < float(highest + 1)).select(bounded.converted(dtype), highest)

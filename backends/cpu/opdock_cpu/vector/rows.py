@@ -34,7 +34,7 @@ _SUM, _MAX_OF_NUMBERS = REDUCTIONS["Sum"], REDUCTIONS["Max"]._replace(combine=La
 
 
 def _reduce(columns: Lanes, dtype: DType, reduction: Reduction, term: Callable[[Span], Lanes]) -> Lanes:
-    """One scalar from `term` of every span. Each lane of each block has its own total, which keeps rounding errors small."""
+    """One scalar from `term` of every span. A total for each lane of each block keeps rounding errors small."""
     code, lanes = columns.code, columns.code.machine.lanes(dtype)
     neutral = code.constant(reduction.neutral(dtype), dtype)
     grand = Variable(neutral.spread(lanes))
