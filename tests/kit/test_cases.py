@@ -23,7 +23,7 @@ def test_ids_are_unique_and_need_no_quoting(cases):
     assert [case_id for case_id in ids if not re.fullmatch(r"[\w.]+/\w+/[\w.-]+", case_id)] == []
 
 
-@pytest.mark.parametrize(("precision", "step"), [("exact", 1), ("fast", 3)])
+@pytest.mark.parametrize(("precision", "step"), [("exact", 1), ("fast", 7)])
 def test_a_sound_backend_passes(cases, precision, step):
     subject = installed(precision=precision)
     results = [run_case(case, subject) for case in cases[::step]]

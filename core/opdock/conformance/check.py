@@ -100,6 +100,8 @@ def _check_with(subject: Subject, case: GraphCase, pinned: str | None) -> Watche
     runner = Runner(source, [target])
     for inputs in runs + runs[: len(runs) > 1]:  # later sizes must not have disturbed the first
         graph = typed_graph(source, inputs)
+        if not any(case.sizes):  # then the runner would plan this very graph, twice, only to be refused
+            _decline_if_refused(graph, target)
         try:
             results = runner.run(inputs)
         except UnsupportedError:
