@@ -144,7 +144,7 @@ def _narrowed(view: View, constant: Array, dtype: DType) -> Array:
     with np.errstate(over="ignore"):
         narrow = array.astype(dtype, copy=False)
     if array.dtype == dtypes.FLOAT32 and (lost := array[np.isinf(narrow) & np.isfinite(array)]).size:
-        raise BackendError(f"float16 overflow: the constant {view.name!r} holds {lost[0]:g}, beyond {LARGEST_HALF:,}")
+        raise BackendError(f"float16 overflow: a constant holds {lost[0]:g}, beyond {LARGEST_HALF:,}")
     return narrow
 
 

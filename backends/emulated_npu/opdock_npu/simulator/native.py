@@ -32,6 +32,11 @@ def helper(function: Jitted) -> Jitted:
     return cast(Jitted, numba.njit(function, error_model="numpy", **options))
 
 
+def inlined(function: Jitted) -> Jitted:
+    """For a helper that calls helpers: Numba optimises a callee once more for each function above it."""
+    return cast(Jitted, numba.njit(function, inline="always"))
+
+
 @intrinsic
 def pointer(typing: Any, address: Any, element: Any) -> Any:
     kind = types.CPointer(element.dtype)

@@ -14,6 +14,7 @@ from opdock_npu.simulator.native import (
     TILE_COLUMNS,
     TILE_ROWS,
     helper,
+    inlined,
     int64,
     jit,
     multiply_tile,
@@ -97,7 +98,7 @@ def _convert(target: int, to: int, source: int, kind: int, plane: tuple[int, ...
     return _move(pointer(target, np.int32), pointer(source, np.uint8), plane)
 
 
-@helper
+@inlined
 def _copy(shape: Array, operands: Array, addresses: Array) -> bool:
     to, kind = int64(operands[0, TYPE]), int64(operands[1, TYPE])
     out, at = operands[0, STRIDES:], operands[1, STRIDES:]
@@ -112,13 +113,13 @@ def _copy(shape: Array, operands: Array, addresses: Array) -> bool:
     return overflowed
 
 
-@helper
+@inlined
 def _widen(target: int, pitch: int, source: int, kind: int, rows: int, columns: int, down: int, across: int) -> None:
     lane = int64(Type.FLOAT32) if kind == Type.FLOAT16 else int64(Type.INT32)
     _convert(target, lane, source, kind, (rows, columns, pitch, int64(1), int64(down), int64(across)))
 
 
-@helper
+@inlined
 def _multiply(accumulates: bool, shape: Array, operands: Array, addresses: Array, scratch: int) -> None:
     """Products of float16 or 9-bit numbers are exact in float32, so one routine serves both, on any processor."""
     rows, columns, whole_depth = int64(shape[2]), int64(shape[3]), int64(shape[4])
@@ -163,7 +164,7 @@ def _multiply(accumulates: bool, shape: Array, operands: Array, addresses: Array
                     floats[j] = sums[j] + floats[j] if accumulates else sums[j]
 
 
-@helper
+@inlined
 def _run_vector(
     folds: bool, function: int, shape: Array, operands: Array, addresses: Array, scratch: int, held: Array
 ) -> bool:
