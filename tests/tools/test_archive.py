@@ -185,6 +185,16 @@ def test_another_machine_plans_without_what_it_lacks(saved, address, caplog):
     assert f"saved for {address!r}" in caplog.text
 
 
+def test_the_npus_programs_are_stored_and_not_compiled_again(cli, monkeypatch):
+    assert cli("compile model.onnx -b emulated_npu -p fast -s batch=3 --json")["programs"] == 1
+    expected = opdock.load("model.onnx", "emulated_npu", "fast").run(FEEDS)
+    with monkeypatch.context() as patch:
+        patch.delattr("opdock_npu.program.assemble")
+        np.testing.assert_equal(opdock.load("model.opdock").run(FEEDS), expected)
+    elsewhere = opdock.load("model.opdock", "emulated_npu:edge")
+    np.testing.assert_allclose(elsewhere.run(FEEDS)["y"], expected["y"], atol=1e-2)
+
+
 def test_a_pickle_keeps_overrides_and_a_file_does_not_enable_them(install):
     install("zeros", [HostKernel("Softmax", lambda x, out, **_: out.fill(0))], target="cpu")
     model = opdock.load("model.onnx", threads=1, overrides="zeros")

@@ -33,6 +33,7 @@ def test_it_counts_the_bytes_that_cross_to_a_device(cli):
         {"tensor": "x", "source": "host", "destination": "emulated_npu", "nbytes": 3 * 16 * 4},
         {"tensor": "y", "source": "emulated_npu", "destination": "host", "nbytes": 3 * 4 * 4},
     ]
+    assert "emulated_npu holds" in cli(line)
     assert "matrix" in cli(f"{line} --listing")
 
 

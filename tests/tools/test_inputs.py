@@ -119,6 +119,7 @@ def test_an_input_that_files_leave_out_is_random_only_on_request(model):
         ("", "a=-1x2", "NAME=SIZES"),
         ("", "batch=2", "named dimensions are rows, width"),
         ("", "rows=99999999999", "over the limit"),
+        ("", "a=0x99999999999x99999999999", "over the limit"),
     ],
 )
 def test_mistakes_name_their_cause(model, files, shapes, cause):

@@ -87,6 +87,7 @@ class Explanation:
     sizes: dict[str, int] = field(default_factory=dict)
     steps: list[PlannedStep] = field(default_factory=list)
     copies: list[Copy] = field(default_factory=list)
+    constant_bytes: dict[str, int] = field(default_factory=dict)  # as each backend keeps them
     workspace_bytes: dict[str, int] = field(default_factory=dict)
     refusals: list[Refusal] = field(default_factory=list)
     unplanned_nodes: int = 0  # their shapes wait for real inputs
@@ -134,6 +135,8 @@ class Explanation:
         pipeline, sizes = plan.pipeline, bound.sizes if bound else None
         for section in pipeline.sections:
             self.steps += (PlannedStep.of(section.backend, info, sizes) for info in section.program.steps)
+            name = str(section.backend)
+            self.constant_bytes[name] = self.constant_bytes.get(name, 0) + section.program.constant_bytes
         self.steps += map(PlannedStep.on_host, plan.on_host)
         self.copies += _copies(pipeline, sizes)
         self.refusals += pipeline.refusals
@@ -162,14 +165,19 @@ class Explanation:
         lines[0] += f' Precision is "{self.precision}".'
         if self.tuned_nodes:
             lines.append(f"Tuning chose the routine of {counted(self.tuned_nodes, 'node')}.")
-        memory = [f"weights {format_bytes(self.weight_bytes)}"]
-        memory += (f"workspace on {name} {format_bytes(size)}" for name, size in self.workspace_bytes.items())
+        lines.append(f"The model's weights take {format_bytes(self.weight_bytes)}.")
         sizes = f" at {some((f'{name}={size}' for name, size in self.sizes.items()), 4)}" if self.sizes else ""
-        lines.append(f"Memory{sizes}: {', '.join(memory)}.")
+        for name, held in self.constant_bytes.items():
+            memory = [f"{format_bytes(held)} of prepared weights"] if held else []
+            if name in self.workspace_bytes:
+                memory.append(f"{format_bytes(self.workspace_bytes[name])} of workspace{sizes}")
+            if memory:
+                lines.append(f"{name} holds {' and '.join(memory)}.")
         if self.unplanned_nodes:
-            lines.append(f"{counted(self.unplanned_nodes, 'node')} cannot be planned without inputs: give some.")
+            waiting = counted(self.unplanned_nodes, "node")
+            lines.append(f"{waiting} cannot be planned without inputs. Give feeds, --inputs or --shape.")
         elif self.steps and not self.workspace_bytes:
-            lines.append("Workspace and work depend on the sizes of the inputs: give some to see them.")
+            lines.append("Workspace and work depend on the inputs' sizes. To see them, give feeds or --shape.")
         return lines
 
     def _step_lines(self) -> list[str]:
@@ -191,7 +199,7 @@ class Explanation:
                 steps[0].title if all(step.title == steps[0].title for step in steps) else f"{steps[0].op} + ...",
                 steps[0].routine,
                 some(step.layout for step in steps if step.layout),
-                _total((step.operations for step in steps), format_count),
+                _total((step.operations for step in steps), format_count) if self.workspace_bytes else "",
                 some(name for step in steps for name in step.sources),
             )
             for steps in groups[:_MOST_GROUPS]

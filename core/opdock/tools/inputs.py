@@ -10,6 +10,7 @@ import numpy as np
 
 from opdock.errors import InputError
 from opdock.ir.dtypes import BOOL, FLOATS, INT8, UINT8, Array, extremes
+from opdock.ir.operator import MAX_RANK
 from opdock.ir.spec import TensorSpec
 from opdock.runtime.model import Model
 from opdock.runtime.text import format_bytes
@@ -80,7 +81,7 @@ def _parse_shapes(specs: Sequence[TensorSpec], shapes: Sequence[str]) -> dict[st
     for argument in shapes:
         name, _, sizes = argument.rpartition("=")
         parts = re.split(r"\s*[x,]\s*", sizes.strip("[]() ,").lower())
-        if not all(re.fullmatch("[0-9]{1,18}", part) for part in parts):
+        if len(parts) > MAX_RANK or not all(re.fullmatch("[0-9]{1,18}", part) for part in parts):
             raise InputError(f"--shape takes NAME=SIZES, such as x=1x3x224x224 or batch=8, not {argument!r}")
         name = name or next(iter(inputs), "")
         if name not in inputs and (name not in dimensions or len(parts) > 1):
@@ -112,7 +113,7 @@ def _resolved(spec: TensorSpec, stated: Mapping[str, tuple[int, ...]], sizes: Ma
 
 def _random(spec: TensorSpec, rng: np.random.Generator) -> Array:
     """Wide integers are usually indices, and 0 and 1 are the ones that every table has. A mask hides nothing."""
-    if (nbytes := math.prod(spec.shape) * spec.dtype.itemsize) > MAX_RANDOM_BYTES:
+    if (nbytes := math.prod(filter(None, spec.shape)) * spec.dtype.itemsize) > MAX_RANDOM_BYTES:
         raise InputError(
             f"a random {spec} would take {format_bytes(nbytes)}, over the limit of {MAX_RANDOM_BYTES >> 30} GiB"
         )
