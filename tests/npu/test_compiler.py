@@ -121,7 +121,7 @@ def test_attention_and_epilogues_are_fused():
 
 
 def test_kernels_conform_when_nothing_fits_the_buffers():
-    subjects = ["ConvInteger/*", "MatMulInteger/*", "DotProductAttention/float16", "Normalize/float16"]
+    subjects = ["ConvInteger/*", "MatMulInteger/*", "DotProductAttention/float16", "LayerNormalization/float16"]
     subjects += ["Softmax/float16", "ReduceSum/float16", "MaxPool/uint8", "fused/float16"]
     options = [word for subject in subjects for word in ("--only", subject)]
     report = json.loads(command("conformance", "--backend", f"emulated_npu:{SMALLEST}", "--json", *options))
@@ -145,6 +145,18 @@ def test_what_it_refuses_goes_to_cpu_with_a_reason():
         load(nodes, feeds, backend="emulated_npu:edge")
     seen = observe(load(nodes, feeds, backend="emulated_npu,cpu"), feeds)
     assert [item.step.backend for item in seen] == ["emulated_npu", "cpu", "emulated_npu"]
+
+
+def test_a_program_past_the_limit_is_refused():
+    spec = opdock.TensorSpec(np.float16, (4096, 4096))
+    with pytest.raises(opdock.Error, match=r"MatMul.*past 4,000,000 instructions"):
+        opdock.plan("MatMul", spec, spec, backend=f"emulated_npu:{SMALLEST}")
+
+
+def test_a_known_index_out_of_range_names_its_node():
+    feeds = {"x": noise(4, 32)}
+    with pytest.raises(opdock.Error, match=r"'the y'.*index 4 is out of range"):
+        load([node("Gather", "x i", "y")], feeds, {"i": np.int64([0, 4])}).run(feeds)
 
 
 @pytest.fixture

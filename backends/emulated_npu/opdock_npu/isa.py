@@ -6,13 +6,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opdock.plugin import Array, DType, dtypes
+from opdock.plugin import Array, DType, UnsupportedError, dtypes
 
 ENCODING = 1  # raise it when the meaning of any stored instruction changes
 RANK = 5
 OPERANDS = 5
 ALIGNMENT = 32
 MAX_TENSOR_BYTES = 2**31 - 1
+MAX_ELEMENTS = 1 << 36  # in one instruction
+MAX_INSTRUCTIONS = 4_000_000  # in one stream
 
 # An operand is a row of numbers: these three, then a stride in elements for each axis of the instruction's shape.
 SPACE, TYPE, ADDRESS, STRIDES = range(4)
@@ -161,6 +163,14 @@ class Symbol(NamedTuple):
     name: str
     nbytes: int
     given: bool  # an input or a constant: written before the program starts, and read-only
+
+
+def check_length(instructions: int) -> None:
+    if instructions > MAX_INSTRUCTIONS:
+        raise UnsupportedError(
+            f"it takes the program past {MAX_INSTRUCTIONS:,} instructions, which is the simulator's limit. "
+            "Use smaller inputs, or a profile with larger buffers"
+        )
 
 
 def disassemble(code: Array, symbols: Sequence[Symbol], titles: Sequence[str] = ()) -> Iterator[str]:

@@ -9,6 +9,7 @@ import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import lru_cache
 
 import numpy as np
 
@@ -39,7 +40,7 @@ from opdock_npu.profile import Profile
 from opdock_npu.simulator import ProgramError, Simulation, StepReport
 
 MAX_SAVED = 64  # streams for one model; the oldest goes first
-MAX_CODE_BYTES = 1 << 30
+MAX_UNPACKED = 16  # shapes of one region: a checked stream takes far more memory than a compressed one
 
 
 class NpuProgram(Program):
@@ -57,18 +58,21 @@ class NpuProgram(Program):
         self.kernels = [kernel_of(step) for step in steps]
         self.steps = [_described(StepInfo.of(step), layer) for step, layer in zip(steps, self.layers, strict=True)]
         self.constant_bytes = sum(home.buffer.nbytes for home in self.homes if home.buffer)
+        self.simulate = lru_cache(MAX_UNPACKED)(_simulate)
 
     def bind(self, sizes: Sizes) -> NpuLaunch:
-        layers, symbols = [layer.bound(sizes) for layer in self.layers], [self._symbol(h, sizes) for h in self.homes]
+        layers, offsets = [layer.bound(sizes) for layer in self.layers], self.arena.offsets(sizes)
+        symbols = tuple(self._symbol(home, sizes) for home in self.homes)
         recipe = isa.ENCODING, self.profile, [kernel.name for kernel in self.kernels], layers
         key = hashlib.blake2b(repr(recipe).encode(), digest_size=16).hexdigest()
-        simulation = self._restore(key, symbols)
-        if simulation is None:
-            simulation = Simulation(assemble(self.kernels, layers, self.profile), symbols, self.profile)
-            self.saved[key] = zlib.compress(simulation.code.tobytes(), 1)
-            for oldest in list(self.saved)[:-MAX_SAVED]:
-                self.saved.pop(oldest, None)
-        return NpuLaunch(self, layers, self.arena.offsets(sizes), simulation)
+        # A saved stream is checked as a new one is. If it is missing or damaged, it is compiled again.
+        with suppress(KeyError, zlib.error, ValueError, ProgramError):
+            return NpuLaunch(self, layers, offsets, symbols, self.saved[key])
+        code = assemble(self.kernels, layers, [step.sources for step in self.steps], self.profile)
+        self.saved[key] = stream = zlib.compress(code.tobytes(), 1)
+        for oldest in list(self.saved)[:-MAX_SAVED]:
+            self.saved.pop(oldest, None)
+        return NpuLaunch(self, layers, offsets, symbols, stream)
 
     def _symbol(self, home: Home, sizes: Sizes) -> Symbol:
         if (nbytes := sizes[home.nbytes]) > isa.MAX_TENSOR_BYTES:
@@ -76,13 +80,10 @@ class NpuProgram(Program):
         is_input = home.argument is not None and home.argument < self.input_count
         return Symbol(home.name, nbytes, is_input or home.buffer is not None)
 
-    def _restore(self, key: str, symbols: Sequence[Symbol]) -> Simulation | None:
-        """A saved stream is checked as a new one is. If it is missing or damaged, it is compiled again."""
-        with suppress(KeyError, zlib.error, ValueError, ProgramError):
-            stored = zlib.decompressobj().decompress(self.saved[key], MAX_CODE_BYTES)
-            simulation = Simulation(np.frombuffer(stored, isa.INSTRUCTION).copy(), symbols, self.profile)
-            return simulation if simulation.step_count == len(self.steps) else None
-        return None
+
+def _simulate(stream: bytes, symbols: Sequence[Symbol], profile: Profile) -> Simulation:
+    encoded = zlib.decompressobj().decompress(stream, isa.MAX_INSTRUCTIONS * isa.INSTRUCTION.itemsize)
+    return Simulation(np.frombuffer(bytearray(encoded), isa.INSTRUCTION), symbols, profile)
 
 
 def _described(info: StepInfo, layer: Layer) -> StepInfo:
@@ -92,13 +93,21 @@ def _described(info: StepInfo, layer: Layer) -> StepInfo:
 
 
 class NpuLaunch(Launch):
-    def __init__(self, program: NpuProgram, layers: list[Layer], offsets: list[int], simulation: Simulation) -> None:
-        self.program, self.layers, self.offsets, self.simulation = program, layers, offsets, simulation
+    def __init__(
+        self, program: NpuProgram, layers: list[Layer], offsets: list[int], symbols: tuple[Symbol, ...], stream: bytes
+    ) -> None:
+        self.program, self.layers, self.offsets, self.symbols, self.stream = program, layers, offsets, symbols, stream
         self.workspace_size = offsets[-1]
+        if self.simulation.step_count != len(layers):
+            raise ProgramError(f"the stream has {self.simulation.step_count} steps, not {len(layers)}")
+
+    @property
+    def simulation(self) -> Simulation:
+        return self.program.simulate(self.stream, self.symbols, self.program.profile)
 
     def listing(self) -> str:
         titles = [f"{step.op} {step.epilogue} {list(step.sources)}" for step in self.program.steps]
-        return "\n".join(isa.disassemble(self.simulation.code, self.simulation.symbols, titles))
+        return "\n".join(isa.disassemble(self.simulation.code, self.symbols, titles))
 
     def run(self, buffers: Sequence[Buffer], workspace: Buffer) -> None:
         for _ in self._execute(buffers, workspace):
@@ -116,7 +125,7 @@ class NpuLaunch(Launch):
     def _execute(self, buffers: Sequence[Buffer], workspace: Buffer) -> Iterator[Buffer]:
         """Yields each step's result, while it is still in memory."""
         tensors = []
-        for home, symbol in zip(self.program.homes, self.simulation.symbols, strict=True):
+        for home, symbol in zip(self.program.homes, self.symbols, strict=True):
             tensor = home.buffer if home.argument is None else buffers[home.argument]
             if home.slot is not None:
                 tensor = workspace.part(self.offsets[home.slot], symbol.nbytes)

@@ -19,10 +19,12 @@ from opdock.plugin import Array, merge_axes
 from opdock_npu import isa
 from opdock_npu.compiler.formats import Tensor
 from opdock_npu.compiler.tiles import Box, Ints, Tile, extents, row_major
-from opdock_npu.isa import ALIGNMENT, RANK, SIZES, Function, Opcode, Space, Type, Unit
+from opdock_npu.isa import ALIGNMENT, RANK, SIZES, Function, Opcode, Space, Type, Unit, check_length
 from opdock_npu.profile import Profile
 
 Item = TypeVar("Item")
+
+_SAMPLE = 64  # tiles from which to tell how long a step will be
 
 
 @dataclass(slots=True)
@@ -74,7 +76,7 @@ class Core:
     """One core's part in one step."""
 
     def __init__(self, number: int, profile: Profile) -> None:
-        self.number, self.profile = number, profile
+        self.number, self.profile, self.length = number, profile, 0
         self._used = dict.fromkeys(isa.BUFFERS, 0)
         self._issued: list[_Issued] = []
         self._clocks = [[-1] * len(Unit) for _ in Unit]
@@ -149,6 +151,8 @@ class Core:
                 clock = list(map(max, clock, other.clock))
         clock[unit], self._clocks[unit] = len(self._issued), clock
         self._issued.append(issued := _Issued(unit, words, clock, waits, []))
+        self.length += 1 + 2 * len(waits)
+        check_length(self.length)
         for slot in slots:
             slot.readers[unit] = issued
         if written:
@@ -190,11 +194,19 @@ class Assembler:
         self.profile = profile
         self.cores = [Core(number, profile) for number in range(profile.cores)]
 
-    def share(self, work: Sequence[Item]) -> Iterator[tuple[Core, Sequence[Item]]]:
+    def share(self, work: Sequence[Item]) -> Iterator[tuple[Core, Iterator[Item]]]:
         """Deals the work out in runs of neighbours, which tend to read the same data."""
         count = min(len(self.cores), len(work))
-        for core in self.cores[:count]:
-            yield core, work[core.number * len(work) // count : (core.number + 1) * len(work) // count]
+
+        def run_of(core: Core) -> Iterator[Item]:
+            for done, item in enumerate(
+                work[core.number * len(work) // count : (core.number + 1) * len(work) // count]
+            ):
+                yield item
+                if done >= _SAMPLE:
+                    check_length(core.length * len(work) // (done + 1))  # so that a hopeless step stops early
+
+        return ((core, run_of(core)) for core in self.cores[:count])
 
     def finish(self) -> Array:
         """The instructions, with a barrier after them."""

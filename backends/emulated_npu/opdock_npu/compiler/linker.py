@@ -5,23 +5,29 @@ from dataclasses import replace
 
 import numpy as np
 
-from opdock.plugin import Array
+from opdock.plugin import Array, Error, blame
 from opdock_npu.compiler.assembler import Assembler
 from opdock_npu.compiler.formats import Tensor
 from opdock_npu.compiler.kernels import NpuKernel
 from opdock_npu.compiler.layer import Layer
 from opdock_npu.compiler.tiles import immediate
-from opdock_npu.isa import SIZES, SPACE, Space
+from opdock_npu.isa import SIZES, SPACE, Space, check_length
 from opdock_npu.profile import Profile
 
 
-def assemble(kernels: Sequence[NpuKernel], layers: Sequence[Layer], profile: Profile) -> Array:
+def assemble(
+    kernels: Sequence[NpuKernel], layers: Sequence[Layer], sources: Sequence[Sequence[str]], profile: Profile
+) -> Array:
     compiled: dict[tuple[NpuKernel, str], Array] = {}
-    steps = []
-    for kernel, layer in zip(kernels, layers, strict=True):
+    steps, length = [], 0
+    for kernel, layer, names in zip(kernels, layers, sources, strict=True):
         local, spaces = _renumbered(layer)
-        if (key := (kernel, repr(local))) not in compiled:
-            compiled[key] = _compile(kernel, local, profile)
+        try:
+            if (key := (kernel, repr(local))) not in compiled:
+                compiled[key] = _compile(kernel, local, profile)
+            check_length(length := length + len(compiled[key]))
+        except Error as error:
+            raise blame(error, kernel.op, names) from error
         steps.append(code := compiled[key].copy())
         code["operands"][..., SPACE] = np.array(spaces)[code["operands"][..., SPACE]]
     return np.concatenate(steps)

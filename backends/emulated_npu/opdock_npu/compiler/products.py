@@ -11,7 +11,7 @@ from opdock_npu.compiler.layer import Epilogue, Layer
 from opdock_npu.compiler.tiles import Box, Tile, boxes, extents, immediate, spans
 from opdock_npu.compiler.tiling import Problem, Tiling, choose_tiling
 from opdock_npu.compiler.windows import Slide, Windows, patch_size, spatial_slides
-from opdock_npu.isa import SIZES, Space, Type
+from opdock_npu.isa import SIZES, Space, Type, check_length
 
 
 class MatrixUnit:
@@ -81,6 +81,7 @@ def _product(
         for group in range(groups)
         for span in spans(problem.columns, tiling.columns)
     ]
+    check_length(len(down) * len(across))
     places = [(i, j) for i in range(len(down)) for j in range(len(across))]
     kept, passing = (0, 1) if tiling.keeps_left else (1, 0)
     places.sort(key=lambda place: (place[kept] // tiling.kept, place[passing]))

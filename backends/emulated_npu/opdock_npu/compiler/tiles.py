@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from opdock_npu.isa import DTYPES, SIZES, Space, Type
+from opdock_npu.isa import DTYPES, SIZES, Space, Type, check_length
 
 if TYPE_CHECKING:
     from opdock_npu.compiler.assembler import Slot
@@ -87,6 +87,7 @@ def spans(size: int, side: int) -> list[range]:
 
 
 def boxes(shape: Ints, sides: Ints) -> list[Box]:
+    check_length(count_boxes(shape, sides))
     return list(itertools.product(*map(spans, shape, sides)))
 
 

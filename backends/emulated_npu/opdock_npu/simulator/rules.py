@@ -70,6 +70,7 @@ class Stream:
             wrong[index] |= not _is_legal(form.tobytes())
         if wrong.any():
             raise ProgramError(f"instruction {wrong.argmax()} is not in the instruction set")
+        self.reject(self.shape.prod(1, dtype=np.float64) > isa.MAX_ELEMENTS, "the shape is too large")
         self.reject((self.space == Space.IMMEDIATE) & self.strides.any(2), "an immediate has strides")
         is_vector, step = np.isin(self.opcode, (Opcode.MAP, Opcode.FOLD)), self.strides[:, 0, -1]
         self.reject(is_vector & (step != 0) & (step != 1), "a vector result is not contiguous")
