@@ -55,6 +55,21 @@ def test_a_branch_whose_shapes_depend_on_data(steer):
     net.gives({net.If(steer(net, True), then_branch=graph, else_branch=graph): np.zeros((1, 3))})
 
 
+def test_sizes_that_come_from_data_are_planned_for_once():
+    net = Net()
+    x = net.formal(F32, ["n"], "x")
+    for _ in range(3):
+        x = net.Cast(net.Squeeze(net.NonZero(x), ints(0)), to=code(F32))
+    y = net.Range(np.int64(0), net.Cast(net.ReduceMax(x, keepdims=0), to=code(np.int64)), np.int64(1))
+    model = opdock.load(net.model(y))
+    for size in 6, 9, 20:
+        assert_same(model.run({"x": np.ones(size, F32)})[y], np.arange(size - 2))
+    runner = model.runner
+    while runner:
+        (plan,) = runner.plans
+        runner = plan.rest
+
+
 def test_a_branch_reads_a_fed_initializer():
     net = Net()
     weights = net.constant(F32([1]), net.formal(F32, [1]))

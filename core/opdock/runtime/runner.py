@@ -10,8 +10,6 @@ import threading
 from collections import deque
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
-from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -21,13 +19,14 @@ from opdock.graph.trace import InputsNeeded, Trace, trace
 from opdock.ir.dims import Assumptions, Undecidable
 from opdock.ir.dtypes import Array
 from opdock.ir.graph import Graph, Value
+from opdock.ir.mapped import MappedFile
 from opdock.ir.source import SourceGraph, ValueList
 from opdock.ir.spec import TensorSpec
 from opdock.plugin.buffer import Buffer, HostBuffer
 from opdock.runtime.feeds import dense
-from opdock.runtime.host_nodes import HostNode, Run
+from opdock.runtime.host_nodes import HostNode
 from opdock.runtime.pipeline import BoundPipeline, Pipeline
-from opdock.runtime.signature import Generaliser, Signature, handed_on, is_tensor
+from opdock.runtime.signature import Generaliser, History, Signature, handed_on, is_tensor
 from opdock.runtime.target import Target
 
 MAX_PLANS = 32
@@ -38,30 +37,26 @@ _Origin: TypeAlias = "int | str | Array | list[_Origin]"
 
 
 class Plan:
-    """With `shares`, an output that is an input, a constant or another output is handed back as it is, not copied."""
-
-    def __init__(
-        self,
-        source: SourceGraph,
-        signature: Signature,
-        assumptions: Assumptions,
-        targets: Sequence[Target],
-        *,
-        shares: bool = False,
-    ) -> None:
+    def __init__(self, runner: Runner, signature: Signature, assumptions: Assumptions) -> None:
+        source, targets = runner.source, runner.targets
         self.source, self.signature, self.assumptions = source, signature, assumptions
         given = dict(zip((spec.name for spec in source.inputs), signature.values, strict=True))
         fed = {n: value for n, value in enumerate(signature.values) if value is not None and value.known is None}
         self.fed = tuple(fed)
         with assumptions.recording():
             traced = trace(source, given)
-            runner_of = partial(_subgraph_runner, source, targets)
-            self.on_host = [HostNode(node, traced.values, targets, runner_of) for node in traced.on_host]
-            self.rest = Runner(_remainder(source, traced), targets, shares=True) if traced.deferred else None
+            self.on_host = [
+                HostNode(node, traced.values, targets, lambda graph: Runner(graph, targets, runner).evaluate)
+                for node in traced.on_host
+            ]
+            self.rest = Runner(_remainder(source, traced), targets, runner) if traced.deferred else None
+            if self.rest:
+                runner.history.foresee(self.rest.source.inputs, traced)
             later = [name for node in traced.on_host + traced.deferred for name in node.inputs if name]
             wanted = [*later, *(spec.name for spec in source.outputs)]
             results = [traced.values[name] for name in wanted if name in traced.values]
-            usable = {value for value in results if value.node} if shares else list(filter(is_tensor, results))
+            # A part need not copy an output that is an input, a constant or another output.
+            usable = {value for value in results if value.node} if runner.is_part else list(filter(is_tensor, results))
             self.is_whole = not (self.on_host or self.rest) and len(usable) == len(wanted)
             self._delivered: dict[str, _Origin] = {}
             if not self.is_whole:
@@ -94,10 +89,6 @@ class Plan:
             node.run(values)
 
 
-def _subgraph_runner(parent: SourceGraph, targets: Sequence[Target], graph: SourceGraph) -> Run:
-    return Runner(replace(graph, files=parent.files), targets, shares=True).evaluate
-
-
 def _origin(value: Value, names: Mapping[Value, str], positions: dict[Value, int]) -> _Origin:
     if isinstance(value, ValueList):
         return [_origin(item, names, positions) for item in value.items]
@@ -121,17 +112,20 @@ def _remainder(source: SourceGraph, traced: Trace) -> SourceGraph:
     constants = {name: value for name, value in known.items() if value.constant is not None}
     inputs = [handed_on(name, known) for name in read if name not in constants]
     outputs = tuple(spec for spec in source.outputs if spec.name in made)
-    return SourceGraph(tuple(inputs), outputs, tuple(traced.deferred), constants, files=source.files)
+    return SourceGraph(tuple(inputs), outputs, tuple(traced.deferred), constants)
 
 
 Launcher: TypeAlias = Callable[[Plan, BoundPipeline, Sequence[Any]], list[Any]]
 
 
 class Runner:
-    def __init__(self, source: SourceGraph, targets: Sequence[Target], *, shares: bool = False) -> None:
-        self.source, self.targets, self._shares = source, targets, shares
+    def __init__(self, source: SourceGraph, targets: Sequence[Target], parent: Runner | None = None) -> None:
+        """With a `parent`, it runs a part of that runner's graph: a subgraph, or what is left after a plan."""
+        self.source, self.targets, self.is_part = source, targets, parent is not None
         self.plans: deque[Plan] = deque(maxlen=MAX_PLANS)
-        self._generaliser = Generaliser(source.inputs)
+        self._files: Sequence[MappedFile] = parent._files if parent else source.files
+        self.history: History = parent.history if parent else History()
+        self._generaliser = Generaliser(source.inputs, self.history)
         self._needed: set[str] = set()  # inputs whose contents decide a shape
         self._bindings: dict[Hashable, tuple[Plan, BoundPipeline]] = {}
         self._lock = threading.RLock()
@@ -142,12 +136,12 @@ class Runner:
             symbolic = any(not isinstance(size, int) for spec in self.source.inputs for size in spec.shape or ())
             # With symbols, an error may only be that of a hopeful assumption.
             with suppress(Undecidable, InputsNeeded, *([ModelError] if symbolic else [])):
-                self.plans.appendleft(Plan(self.source, signature, Assumptions(), self.targets))
+                self.plans.appendleft(Plan(self, signature, Assumptions()))
         self._release_files()
 
     def _release_files(self) -> None:
         """Backends now hold the weights in their own form."""
-        for file in self.source.files:
+        for file in self._files:
             file.release()
 
     def bind(self, inputs: Sequence[Any]) -> tuple[Plan, BoundPipeline]:
@@ -194,9 +188,7 @@ class Runner:
         while True:
             signature = self._generaliser.observed(inputs, self._needed, concrete=concrete)
             try:
-                return Plan(
-                    self.source, signature, Assumptions(signature.bind(inputs)), self.targets, shares=self._shares
-                )
+                return Plan(self, signature, Assumptions(signature.bind(inputs)))
             except InputsNeeded as needed:
                 self._needed |= needed.names
 

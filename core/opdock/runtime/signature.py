@@ -4,15 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
 
+from opdock.graph.trace import Trace
 from opdock.ir import dims
 from opdock.ir.dims import Dim, Size, Sizes
 from opdock.ir.dtypes import INT32, INT64, DType
 from opdock.ir.graph import Value, constant
-from opdock.ir.operator import MAX_SYMBOLIC_ELEMENTS
+from opdock.ir.operator import MAX_SYMBOLIC_ELEMENTS, find_operator
 from opdock.ir.source import untyped
 from opdock.ir.spec import TensorSpec
 
@@ -77,13 +79,35 @@ class Signature:
         return Sizes(bound)
 
 
-class Generaliser:
-    """A size is a symbol if the model declares it so, or once it has been seen to change."""
+@dataclass
+class History:
+    """What a model has seen of its sizes. Its runners share this, so a new plan's parts need not learn it again."""
 
-    def __init__(self, specs: Sequence[TensorSpec]) -> None:
-        self.specs = specs
-        self._first_seen: dict[Hashable, int] = {}
-        self._changing: set[Hashable] = set()
+    first_seen: dict[str, int] = field(default_factory=dict)
+    changing: set[str] = field(default_factory=set)
+    from_data: set[str] = field(default_factory=set)  # names of values, any of whose sizes may be the one that changes
+
+    def foresee(self, specs: Sequence[TensorSpec], traced: Trace) -> None:
+        """Notes what is likely to change among the inputs of the next plan, which spares it a second one."""
+        nodes = (node for node in traced.on_host if not find_operator(node.op).structural)
+        self.from_data.update(name for node in nodes for name in node.outputs)
+        for spec in specs:
+            if (value := traced.values.get(spec.name)) is not None and value.sizes is not None:
+                sizes = enumerate(value.sizes.flat)
+                self.changing.update(_element(spec.name, n) for n, size in sizes if isinstance(size, Size))
+            elif value is not None and value.size == 1:
+                self.from_data.add(spec.name)
+
+
+def _element(name: str, index: int) -> str:
+    return f"{name}({index})"
+
+
+class Generaliser:
+    """A size is a symbol if the model declares it so, if it comes from data, or once it has been seen to change."""
+
+    def __init__(self, specs: Sequence[TensorSpec], history: History) -> None:
+        self.specs, self.history = specs, history
 
     def declared(self) -> Signature | None:
         """The signature that the model states, if it states every rank."""
@@ -103,11 +127,11 @@ class Generaliser:
         signature = Signature([])
         names: dict[Hashable, str] = {}
 
-        def generalise(place: str, size: int, declared: str | None) -> Dim:
-            first = self._first_seen.setdefault(place, size)
-            if first != size:
-                self._changing.add(place)
-            if concrete or size < 1 or not (declared or place in self._changing):
+        def generalise(place: str, size: int, declared: str | None, *, from_data: bool) -> Dim:
+            first = self.history.first_seen.setdefault(place, size)
+            if first != size or (from_data and size > 1):
+                self.history.changing.add(place)
+            if concrete or size < 1 or not (declared or place in self.history.changing):
                 return size
             key = declared or first, size  # sizes that have always moved together are taken to be one
             if key not in names:
@@ -115,6 +139,7 @@ class Generaliser:
             return signature.symbol(names[key])
 
         for spec, item in zip(self.specs, inputs, strict=True):
+            computed = spec.name in self.history.from_data
             if not is_tensor(item):
                 value = None
             elif spec.name not in needed:
@@ -123,10 +148,15 @@ class Generaliser:
                 labels = [
                     None if isinstance(size, int) else size or place for size, place in zip(stated, places, strict=True)
                 ]
-                shape = tuple(map(generalise, places, item.shape, labels))
+                shape = tuple(
+                    map(partial(generalise, from_data=computed and spec.shape is None), places, item.shape, labels)
+                )
                 value = _input(item.dtype, item.shape if 0 in shape else shape, spec.name)
             elif item.dtype in (INT32, INT64) and 0 < np.size(item) <= MAX_SYMBOLIC_ELEMENTS:
-                sizes = [generalise(f"{spec.name}({n})", size, None) for n, size in enumerate(np.ravel(item).tolist())]
+                sizes = [
+                    generalise(_element(spec.name, n), size, None, from_data=computed)
+                    for n, size in enumerate(np.ravel(item).tolist())
+                ]
                 value = constant(np.array(sizes, object).reshape(item.shape), item.dtype)
             else:
                 value = constant(np.array(item))
