@@ -76,7 +76,7 @@ class NativeProgram(Program):
         works = _with_following([work for works in by_step for work in works])
         self.scratch_needs = {0, *(work.scratch for work in works)}
         self.task_counts = {1, *(work.tasks for work in works)}
-        commands = [word for work in works for word in (work.nest, work.record, work.tasks)]
+        commands = [word for work in works for word in (work.nest, work.record, work.tasks, work.rounds)]
         self.table = Table(commands, self.arena.slot_of, options.prepare("cpu constants", dict))
         self.constant_bytes = sum(array.nbytes for array in self.table.arrays.values())
 

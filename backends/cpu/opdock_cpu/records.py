@@ -20,6 +20,7 @@ class Command(NamedTuple):
     nest: Word
     record: Word
     tasks: Word
+    rounds: Word  # all the tasks of one round finish before the next starts
 
 
 class Segment(NamedTuple):
@@ -43,6 +44,7 @@ class Task(NamedTuple):
     scratch: Word
     worker: Word
     is_last: Word  # of those that were dealt to this worker
+    round: Word
 
 
 class Fault(NamedTuple):
@@ -132,6 +134,7 @@ class Product(NamedTuple):
     pack: Word  # code that copies a block of `right` into a panel, or 0 if it is in panels already
     epilogue: Word
     outputs: Word
+    interleaved: Word  # how many matrices lie side by side in each row, as a convolution's groups do
     rows: Word
     columns: Word
     rows_per_task: Word
@@ -217,3 +220,68 @@ class Lookup(NamedTuple):
     item_bytes: Word
     items: Word
     items_per_task: Word
+
+
+class Scatter(NamedTuple):
+    """`target[indices[n]]` takes in `updates[n]`, on `rows` rows of `width` elements."""
+
+    code: Word
+    target: Word
+    indices: Word
+    updates: Word
+    count: Word
+    rows: Word
+    width: Word
+    culprit: Word = 0
+
+
+class Selection(NamedTuple):
+    target: Word
+    source: Word
+    item_bytes: Word
+    infinity: Word  # its bits, or 0 for integers
+    flips: Word  # the bits to invert, so that a better element has a higher key
+    rows: Word
+    columns: Word
+    kept: Word
+    rows_per_task: Word
+
+
+class Recurrence(NamedTuple):
+    code: Word
+    products: Word
+    weights: Word  # `[blocks, hidden, gates, block]`
+    bias: Word
+    initial: Word
+    states: Word
+    batch: Word
+    hidden: Word
+    gates: Word
+    kinds: Word
+    block: Word
+    blocks_per_task: Word
+    tile_rows: Word
+
+
+class Cells(NamedTuple):
+    """The block of hidden units from `unit` on, in some rows of one step."""
+
+    rows: Word
+    unit: Word
+    hidden: Word
+    weights: Word
+    bias: Word
+    products: Word
+    before: Word
+    after: Word
+    kind_step: Word  # from the hidden state to the cell state
+    sums: Word
+
+
+class Resampling(NamedTuple):
+    """From one tap to the next in the tables, and from one position to the next in the source."""
+
+    taps: Word
+    length: Word
+    size: Word
+    source_step: Word

@@ -28,6 +28,15 @@ class _Gaps:
         words[self.places] += np.array(numbers, np.int64)[self.choices]
 
 
+def _contiguous(array: Array) -> Array:
+    """A copy that has to be made anyway starts on a cache line, so that no vector load straddles two."""
+    if array.flags.c_contiguous:
+        return array
+    aligned: Array = HostBuffer.allocate(array.nbytes).bytes.view(array.dtype).reshape(array.shape)
+    aligned[...] = array
+    return aligned
+
+
 class Table:
     def __init__(self, root: list[Word], slot_of: dict[Allocation, int], constants: dict[Hashable, Array]) -> None:
         """`root` comes first. `constants` has the contiguous copies that a model's tables share."""
@@ -67,7 +76,7 @@ class Table:
     def _base(self, place: int, allocation: Allocation) -> int:
         if allocation.constant is not None:
             if allocation.key not in self._shared:
-                self._shared[allocation.key] = np.ascontiguousarray(allocation.constant)
+                self._shared[allocation.key] = _contiguous(allocation.constant)
             return self._encode(place, self._shared[allocation.key])
         if allocation.argument is not None:
             return (FIRST_BUFFER + allocation.argument) << OFFSET_BITS

@@ -9,6 +9,7 @@ from opdock.graph.fuse import Group, fuse
 from opdock.graph.kernel import POINTWISE, Kernel
 from opdock.graph.memory import Allocation, Order, View, dense_strides
 from opdock.ir import dims
+from opdock.ir.dims import Shape
 from opdock.ir.expression import Expression
 from opdock.ir.graph import Graph, Node, Value
 
@@ -87,9 +88,12 @@ class _Layout:
         x, shape = node.inputs[0], node.output.shape
         source = self.view(x)
         if node.op == "Reshape":
-            return source.reshaped(shape) or replace(
-                self.copy(x, tuple(range(x.rank))), shape=shape, strides=dense_strides(shape)
-            )
+            if view := source.reshaped(shape):
+                return view
+            order = None if None in self.graph.readers[node.output] else _repeating_order(source, shape)
+            if order and (view := self.copy(x, order).reshaped(shape)):
+                return view
+            return replace(self.copy(x, tuple(range(x.rank))), shape=shape, strides=dense_strides(shape))
         strides = tuple(0 if step == 0 else source.strides[axis] * step for axis, step in node.attributes["walks"])
         return replace(source.part(node.attributes["starts"], shape), strides=strides)
 
@@ -162,6 +166,22 @@ class _Layout:
 
 def _typical_room(view: View) -> int:
     return dims.typical(dims.product(size for size, step in zip(view.shape, view.strides, strict=True) if step != 0))
+
+
+def _repeating_order(source: View, shape: Shape) -> Order | None:
+    """For a Reshape that merges broadcast axes into their neighbours, as an enlargement does: the source's own order."""
+    long_axes = [axis for axis, size in enumerate(source.shape) if size != 1]
+    groups: dict[int, list[int]] = {}
+    for axis in long_axes:
+        if source.strides[axis] != 0:
+            groups[axis] = []
+        if groups:
+            groups[max(groups)].append(axis)
+    merged = [dims.product(source.shape[axis] for axis in group) for group in groups.values()]
+    if len(groups) == len(long_axes) or merged != [size for size in shape if size != 1]:
+        return None
+    units = (axis for axis in range(source.rank) if axis not in long_axes)
+    return (*units, *(axis for leader in source.order for axis in groups.get(leader, ())))
 
 
 def _constant_view(value: Value, order: Order, *, compact: bool) -> View:

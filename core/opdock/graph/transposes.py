@@ -1,7 +1,7 @@
 """Moves transposes past pointwise operators. These then fuse with what feeds them, and opposite transposes cancel."""
 
 from opdock.definitions.primitives import PRIMITIVES
-from opdock.definitions.views import permutation, transpose, with_shape
+from opdock.definitions.views import VIEWS, permutation, transpose, with_shape
 from opdock.ir.graph import Node, Value
 from opdock.ir.operator import find_operator
 
@@ -17,9 +17,10 @@ def is_pointwise(node: Node) -> bool:
 def sink_transpose(node: Node) -> Value | None:
     if not is_pointwise(node):
         return None
-    whole = [value for value in node.inputs if value.shape == node.output.shape]
-    views = [view for value in whole if (view := value.made_by("Reindex")) and _may_fuse(view.inputs[0])]
-    if not views or any(map(_may_fuse, whole)) or (order := permutation(views[0])) is None:
+    # Of the inputs, only the one that was computed last can fuse with this node.
+    whole = [value for value in node.inputs if value.shape == node.output.shape and _producer(value)]
+    view = max(whole, key=_producer).made_by("Reindex") if whole else None
+    if view is None or (order := permutation(view)) is None:
         return None
     back, rank = sorted(range(len(order)), key=order.__getitem__), len(order)
     inputs = [
@@ -29,5 +30,7 @@ def sink_transpose(node: Node) -> Value | None:
     return transpose(find_operator(node.op)(*inputs, **node.attributes), perm=order)
 
 
-def _may_fuse(value: Value) -> bool:
-    return value.node is not None and value.node.op not in ("Reshape", "Reindex")
+def _producer(value: Value) -> int:
+    """The serial of the node that computes the value, or that which it transposes. 0 if there is none."""
+    node = view.inputs[0].node if (view := value.made_by("Reindex")) else value.node
+    return 0 if node is None or node.op in VIEWS else node.serial

@@ -22,6 +22,7 @@ class Work(NamedTuple):
     scratch: Dim = 0  # bytes for each thread
     temporaries: tuple[View, ...] = ()
     first_weights: list[Any] | None = None  # the address at which each thread will start to read them
+    rounds: Dim = 1
 
 
 class NativeKernel(Kernel, ABC):

@@ -1,16 +1,18 @@
-"""Concat, Pad and Gather."""
+"""Concat, Pad, Gather and Resample."""
 
 import itertools
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from opdock.plugin import Allocation, Dim, Node, Order, Shape, Step, View, dims
 from opdock_cpu.kernels.base import NativeKernel, Work
-from opdock_cpu.kernels.maps import task_count
+from opdock_cpu.kernels.maps import Cut, bits_of, mapped, task_count
 from opdock_cpu.kernels.pointwise import copy
 from opdock_cpu.native.nests import nest_address
-from opdock_cpu.records import Lookup, Maps, Word
+from opdock_cpu.records import Lookup, Maps, Resampling, Word
+from opdock_cpu.vector.resampling import resample_columns, resample_rows
 
 
 class _Mover(NativeKernel):
@@ -111,3 +113,32 @@ class Gather(_Mover):
             step.outputs[0], source, indices, indices.dtype.itemsize, count, shape[position], item_bytes, items, each
         )
         yield Work(nest_address("lookup", "look_up"), record, dims.ceil_divide(items, each))
+
+
+class Resample(_Mover):
+    """The output keeps the input's order of axes."""
+
+    op = "Resample"
+
+    def reads(self, node: Node, index: int, view: View) -> Order | None:
+        return None if index == 0 and view.is_dense(view.order) else super().reads(node, index, view)
+
+    def writes(self, node: Node, inputs: Sequence[View]) -> Order | None:
+        return inputs[0].order
+
+    def work(self, step: Step, threads: int) -> Iterator[Work]:
+        assert step.node is not None
+        (source, *tables), (target,) = step.inputs, step.outputs
+        shape, position = source.transposed(source.order).shape, source.order.index(step.node.attributes["axis"])
+        outer, size, inner = dims.product(shape[:position]), shape[position], dims.product(shape[position + 1 :])
+        (taps, length), weighted = tables[0].shape, len(tables) == 2
+        strides = [(length * inner, inner, 1), (size * inner, 0, 1), *[(0, 1, 0)] * len(tables)]
+        rank = 2 if inner == 1 else 3
+        views = [
+            replace(view, shape=(outer, length, inner)[:rank], strides=steps[:rank])
+            for view, steps in zip((target, source, *tables), strides, strict=True)
+        ]
+        generate = resample_columns if inner == 1 else resample_rows
+        code = generate(source.dtype if weighted else bits_of(source.dtype), weighted)
+        parameters = Resampling(taps, length, size, inner * source.dtype.itemsize)
+        yield mapped(code, views, threads, Cut.ANYWHERE, taps, parameters)

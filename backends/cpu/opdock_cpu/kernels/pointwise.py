@@ -6,7 +6,7 @@ from dataclasses import replace
 from opdock.plugin import POINTWISE, Expression, Step, View, dims, dtypes, merge_axes
 from opdock_cpu.kernels.base import NativeKernel, Work
 from opdock_cpu.kernels.maps import Cut, as_bits, epilogue_of, mapped, written
-from opdock_cpu.vector.pointwise import pointwise, transposing_copy
+from opdock_cpu.vector.pointwise import pointwise, repeating_copy, transposing_copy
 
 SHORT_ROW = 6  # below this, picking elements out one by one beats a mostly empty vector
 _COSTLY = dict.fromkeys(("Exp", "Log", "Sin", "Cos", "Tanh", "Erf"), 12) | {"Pow": 60, "Atan": 200, "Remainder": 100}
@@ -48,6 +48,10 @@ def evaluate(expression: Expression, views: Sequence[View], threads: int) -> Wor
 
 def copy(target: View, source: View, *, threads: int) -> Work:
     target, source = views = _as_matrices([as_bits(target), as_bits(source)])
+    times = source.shape[-2] if source.rank > 1 else 0
+    if times in range(2, SHORT_ROW) and (target.strides[-2:], source.strides[-2:]) == ((1, times), (0, 1)):
+        views = [view.transposed([*range(view.rank - 2), -1]) for view in views]
+        return mapped(repeating_copy(source.dtype, int(times)), views, threads, Cut.ANYWHERE, times)
     turns = source.rank > 1 and target.strides[-1] == source.strides[-2] == 1 and source.strides[-1] not in (0, 1)
     if turns and dims.typical(source.shape[-2]) >= SHORT_ROW:
         return mapped(transposing_copy(source.dtype), views, threads, Cut.SQUARES)

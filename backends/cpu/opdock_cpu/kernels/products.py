@@ -180,7 +180,10 @@ class ProductKernel(NativeKernel):
         else:
             right, width, most = _view_of(panels, batch if self.convolves else w.shape[:-2]), panels.width, BLOCK_WORDS
         right = right.broadcast((*(batch or right.shape[:-2]), *right.shape[-2:]))
-        down, across = derive_pair(_block, matrices, rows, columns, depth * len(taps), width, threads, panels is None)
+        interleaved = matrices if self.convolves else 1
+        down, across = derive_pair(
+            _block, matrices // interleaved, rows, columns, depth * len(taps), width, threads, panels is None
+        )
         record = Product(
             tiler=tiler(form, width),
             left=space_of(left),
@@ -189,6 +192,7 @@ class ProductKernel(NativeKernel):
             pack=0 if panels else _copier(right),
             epilogue=pointwise(with_result(epilogue_of(step.epilogue, outputs))),
             outputs=space_of(*outputs),
+            interleaved=interleaved,
             rows=rows,
             columns=columns,
             rows_per_task=down,
@@ -206,7 +210,7 @@ class ProductKernel(NativeKernel):
             record,
             matrices * row_tasks * dims.ceil_divide(columns, across),
             scratch=down * (8 + step_bytes) + 64 + (0 if panels else most * step_bytes),
-            first_weights=panels and first_weights(panels.array, matrices, row_tasks, columns, across, threads),
+            first_weights=panels and first_weights(panels.array, matrices // interleaved, row_tasks, columns, across, threads),
         )
 
 

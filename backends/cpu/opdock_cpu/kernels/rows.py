@@ -7,7 +7,7 @@ from opdock.plugin import Expression, Node, Order, Step, View, dims, dtypes, mer
 from opdock_cpu.kernels.base import NativeKernel, Work
 from opdock_cpu.kernels.maps import Cut, access_of, as_bits, byte_stride, epilogue_of, mapped, written
 from opdock_cpu.records import Taps
-from opdock_cpu.vector.rows import normalize_rows, reduce_rows, softmax_rows
+from opdock_cpu.vector.rows import log_softmax_rows, normalize_rows, reduce_rows, softmax_rows
 from opdock_cpu.vector.windows import TapShape, combine_taps
 
 
@@ -27,11 +27,13 @@ class RowKernel(NativeKernel):
 
 
 class Softmax(RowKernel):
-    op = "Softmax"
+    def __init__(self, op: str) -> None:
+        self.op = op
 
     def work(self, step: Step, threads: int) -> Iterator[Work]:
         views = [view.transposed(innermost(step.inputs[0], -1)) for view in (*step.outputs, *step.inputs)]
-        yield mapped(softmax_rows(views[0].dtype), views, threads, Cut.ROWS, cost=4)
+        generate = softmax_rows if self.op == "Softmax" else log_softmax_rows
+        yield mapped(generate(views[0].dtype), views, threads, Cut.ROWS, cost=4)
 
 
 class Normalize(RowKernel):

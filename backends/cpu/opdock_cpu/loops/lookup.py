@@ -1,7 +1,7 @@
-"""Gather. This is the only place where data decides an address, so every index is checked."""
+"""Gathers and scatters. These are the only places where data decides an address, so every index is checked."""
 
-from opdock_cpu.loops.memory import copy_bytes, item, nest, peek, peek_int32, poke, read, resolve
-from opdock_cpu.records import WORKSPACE, Lookup, Task
+from opdock_cpu.loops.memory import call, copy_bytes, item, nest, peek, peek_int32, poke, read, resolve
+from opdock_cpu.records import WORKSPACE, Lookup, Scatter, Task
 
 
 @nest
@@ -16,6 +16,18 @@ def copy_item(target: int, source: int, count: int) -> None:
 
 
 @nest
+def faults(task: Task, index: int, size: int) -> bool:
+    """Whether the index is out of range, which then ends the run."""
+    if -size <= index < size:
+        return False
+    fault = item(task.frame, WORKSPACE)
+    poke(fault + 8, index)
+    poke(fault + 16, size)
+    poke(fault, 1)
+    return True
+
+
+@nest
 def look_up(address: int) -> None:
     task = read(Task, address)
     given = read(Lookup, task.record)
@@ -24,14 +36,20 @@ def look_up(address: int) -> None:
     outer, position = divmod(first, given.index_count)
     for number in range(first, min(first + given.items_per_task, given.items)):
         index = peek(indices + 8 * position) if given.index_bytes == 8 else peek_int32(indices + 4 * position)
-        if not -given.size <= index < given.size:
-            fault = item(task.frame, WORKSPACE)
-            poke(fault + 8, index)
-            poke(fault + 16, given.size)
-            poke(fault, 1)
+        if faults(task, index, given.size):
             return
         found = outer * given.size + (index + given.size if index < 0 else index)
         copy_item(target + number * given.item_bytes, source + found * given.item_bytes, given.item_bytes)
         position += 1
         if position == given.index_count:
             outer, position = outer + 1, 0
+
+
+@nest
+def scatter(address: int) -> None:
+    task = read(Task, address)
+    code, target, indices, updates, count, rows, width, _ = read(Scatter, task.record)
+    target, indices, updates = resolve(task.frame, target), resolve(task.frame, indices), resolve(task.frame, updates)
+    poke(task.scratch, 0)
+    call(code, Scatter(code, target, indices, updates, count, rows, width, task.scratch))
+    faults(task, peek(task.scratch), rows)

@@ -35,7 +35,7 @@ def claim(seat: int, steals: bool) -> int:
 def perform(job: Job, number: int, worker: int, last: int) -> None:
     command = read(Command, job.command)
     scratch = job.scratch + worker * job.scratch_bytes
-    call(command.nest, Task(command.record, number, job.frame, scratch, worker, int(number == last)))
+    call(command.nest, Task(command.record, number, job.frame, scratch, worker, int(number == last), job.round))
 
 
 @nest
@@ -106,15 +106,17 @@ def run_commands(address: int, frame: int) -> int:
     poke(workspace, 0)
     for number in range(segment.first, segment.stop):
         command = segment.commands + number * COMMAND_BYTES
-        tasks = read(Command, command).tasks
-        job = Job(command, frame, workspace + segment.scratch, segment.scratch_bytes, min(tasks, segment.threads))
-        if job.threads > 1 and not has_pool:
+        _, _, tasks, rounds = read(Command, command)
+        threads = min(tasks, segment.threads)
+        if threads > 1 and not has_pool:
             has_pool = swap_if(segment.pool + TAKEN, 0, 1)
-        if job.threads > 1 and has_pool:
-            share(segment.pool, job, tasks)
-        else:
-            for task in range(tasks):
-                perform(job, task, 0, tasks - 1)
+        for turn in range(rounds):
+            job = Job(command, frame, workspace + segment.scratch, segment.scratch_bytes, threads, turn)
+            if threads > 1 and has_pool:
+                share(segment.pool, job, tasks)
+            else:
+                for task in range(tasks):
+                    perform(job, task, 0, tasks - 1)
         if read(Fault, workspace).happened:
             faulted = number
             break

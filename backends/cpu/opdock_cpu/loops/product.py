@@ -40,7 +40,9 @@ def multiply(address: int) -> None:
     given = read(Product, task.record)
     tiler, outputs = read(Tiler, given.tiler), read(Space, given.outputs)
     per_task = given.rows_per_task, given.columns_per_task
-    matrix, number = divmod(task.number, ceil_divide(given.rows, per_task[0]) * ceil_divide(given.columns, per_task[1]))
+    rest, side = divmod(task.number, given.interleaved)
+    matrix, number = divmod(rest, ceil_divide(given.rows, per_task[0]) * ceil_divide(given.columns, per_task[1]))
+    matrix += side
     first_row, rows, first_column, columns = block_of(number, given.rows, given.columns, per_task)
     first_row += matrix * given.rows
 

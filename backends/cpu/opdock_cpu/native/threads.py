@@ -31,6 +31,7 @@ class Job(NamedTuple):
     scratch: Word
     scratch_bytes: Word
     threads: Word
+    round: Word
 
 
 def _python_function(name: str, *arguments: type) -> "ctypes._CFunctionType":

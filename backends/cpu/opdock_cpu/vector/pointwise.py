@@ -3,7 +3,7 @@
 from opdock.plugin import DType
 from opdock_cpu.native.linker import generated
 from opdock_cpu.vector.code import Code, Lanes
-from opdock_cpu.vector.matrices import Epilogue, Matrix, Writer, spans
+from opdock_cpu.vector.matrices import Epilogue, Matrix, Span, Writer, spans
 
 
 @generated
@@ -31,6 +31,17 @@ def transposing_copy(code: Code, dtype: DType) -> None:
             for n in reversed(range(side)):  # rows past the end land on the last one, before its own values do
                 row = (down.start + n).at_most(rows - 1) if down.active else down.start + n
                 target.store(row, across, square[n])
+
+
+@generated
+def repeating_copy(code: Code, dtype: DType, times: int) -> None:
+    """Each element of the source goes to several neighbouring ones of the target."""
+    rows, columns, _ = code.arguments(3)
+    target, source, lanes = Matrix.take(code, dtype), Matrix.take(code, dtype), code.machine.lanes(dtype)
+    with code.loop(0, rows) as row:
+        for span in spans(columns, lanes):
+            repeated = source.load(row, span).shuffled([lane // times for lane in range(lanes * times)])
+            target.store(row, Span(span.start * times, lanes * times, span.active and span.active * times), repeated)
 
 
 def _transposed(square: list[Lanes]) -> list[Lanes]:

@@ -8,7 +8,7 @@ from opdock.ir.dtypes import FLOAT32, FLOAT64, INT16, INT32, extremes
 from opdock.plugin import DType
 from opdock_cpu.native.linker import generated
 from opdock_cpu.vector.code import Code, Lanes, Variable
-from opdock_cpu.vector.functions import exp
+from opdock_cpu.vector.functions import by_c_library, exp
 from opdock_cpu.vector.matrices import Epilogue, Matrix, Span, Writer, spans
 from opdock_cpu.vector.primitives import maximum, minimum
 
@@ -77,6 +77,24 @@ def softmax_rows(code: Code, dtype: DType) -> None:
         share = 1 / _reduce(columns, dtype, _SUM, power)
         for span in spans(columns, code.machine.lanes(dtype), UNROLL):
             target.store(row, span, target.load(row, span) * share)
+
+
+@generated
+def log_softmax_rows(code: Code, dtype: DType) -> None:
+    rows, columns, _ = code.arguments(3)
+    target, source = Matrix.take(code, dtype), Matrix.take(code, dtype)
+    with code.loop(0, rows) as row:
+        highest = _reduce(columns, dtype, _MAX_OF_NUMBERS, lambda span: source.load(row, span))
+
+        def total(term: Callable[[Lanes], Lanes]) -> Lanes:
+            return _reduce(columns, dtype, _SUM, lambda span: term(source.load(row, span) - highest))
+
+        rest = Variable(total(exp) - 1)
+        with code.when(rest.value < 0.5):  # the largest element's own 1 has swallowed digits of a confident row
+            rest.value = total(lambda shifted: shifted.equals(0).select(0, exp(shifted)))
+        logarithm = by_c_library("log1p", rest.value.spread(1)).lane(0)
+        for span in spans(columns, code.machine.lanes(dtype), UNROLL):
+            target.store(row, span, source.load(row, span) - highest - logarithm)
 
 
 @generated
