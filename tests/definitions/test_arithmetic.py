@@ -106,6 +106,10 @@ def test_int64_is_exact(op, inputs, attributes, expected):
     assert_same(run(op, *map(np.int64, inputs), opset=29, **attributes), np.int64(expected))
 
 
+def test_a_float_takes_an_integer_exponent():
+    assert_agrees("Pow", draw(20), Fixed(np.int64(-5)))
+
+
 def test_powers_of_a_half_precision_base_are_rounded_once():
     x = np.abs(draw(200, dtype=np.float16))
     np.testing.assert_array_equal(run("Pow", x, Fixed(np.float16(3))), (x.astype(np.float32) ** 3).astype(np.float16))

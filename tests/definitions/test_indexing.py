@@ -3,6 +3,7 @@ import pytest
 
 import opdock
 from definitions.oracle import Fixed, assert_agrees, assert_same, draw, floats, ints, one_node, run
+from opdock.ir.dtypes import extremes
 
 TIED = np.round(draw(3, 9, 4))
 
@@ -32,9 +33,9 @@ def test_top_k_ranks_nan_highest(largest, expected):
     assert run("TopK", x, ints(5), largest=largest, outputs=2)[1].tolist() == expected
 
 
-@pytest.mark.parametrize("dtype", [np.int8, np.uint32, np.uint64])
+@pytest.mark.parametrize("dtype", [np.int8, np.uint32, np.uint64, np.float16])
 def test_top_k_spans_the_whole_type(dtype):
-    x = np.array([1, np.iinfo(dtype).max, np.iinfo(dtype).min, 2], dtype)
+    x = np.array([1, *extremes(np.dtype(dtype))[::-1], 2], dtype)
     assert run("TopK", x, ints(4), outputs=2)[1].tolist() == [1, 3, 0, 2]
 
 
@@ -48,6 +49,13 @@ def test_scatters_take_repeats_in_order(reduction):
     indices = np.array([[0, -1, 0, 2], [1, 1, 1, -4]])
     assert_agrees("ScatterElements", draw(3, 4), indices, draw(2, 4), axis=1, reduction=reduction)
     assert_agrees("ScatterND", draw(3, 4, 5), np.array([[0, 1], [2, -1], [0, -3]]), draw(3, 5), reduction=reduction)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.uint8, np.bool_])
+@pytest.mark.parametrize(("reduction", "expected"), [("none", [0, 1, 0]), ("max", [1, 1, 0]), ("mul", [0, 0, 0])])
+def test_scatters_of_small_types(dtype, reduction, expected):
+    y = run("ScatterElements", dtype([1, 0, 0]), np.array([0, 1]), dtype([0, 1]), reduction=reduction)
+    assert_same(y, dtype(expected))
 
 
 def test_a_large_scatter():

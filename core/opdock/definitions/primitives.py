@@ -163,6 +163,8 @@ def pow_(x: Value, y: Value) -> Value:
         return cast(functools.reduce(mul, [base] * int(y.scalar)), to=x.dtype)
     if x.dtype in INTEGERS and y.dtype in INTEGERS:
         return _integer_power(x, y)
+    if y.dtype in INTEGERS and y.scalar is not None and abs(y.scalar) < 2**24:  # spares a pass through float64
+        y = cast(y, to=widened(x.dtype))
     if x.dtype != y.dtype:
         wide = FLOAT32 if {x.dtype, y.dtype} <= HALVES | {FLOAT32} else FLOAT64
         return cast(pow_(cast(x, to=wide), cast(y, to=wide)), to=x.dtype)
