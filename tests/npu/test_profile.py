@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import opdock
-from npu.chips import SMALLEST, chip, load, node, noise, profile_text
+from npu.chips import SMALLEST, chip, counters, load, node, noise, profile_text
 from opdock_npu.profile import Block, load_profile
 
 
@@ -82,6 +82,15 @@ def test_an_unreadable_file_is_refused(tmp_path, contents, message):
         (tmp_path / "chip.toml").write_bytes(contents)
     with pytest.raises(opdock.Error, match=message):
         open_chip(f"emulated_npu:{tmp_path / 'chip.toml'}")
+
+
+def test_each_model_sees_the_file_as_it_is_when_loading(tmp_path):
+    path, feeds, models = tmp_path / "chip.toml", {"x": noise(8)}, []
+    for barrier in (0, 1000):
+        path.write_text(profile_text(barrier_cycles=barrier))
+        models.append(load([node("Relu", "x", "y")], feeds, backend=f"emulated_npu:{path}"))
+    first, second = (counters(model, feeds)[0]["cycles"] for model in models)
+    assert second - first == 1000
 
 
 def test_a_model_that_does_not_fit_is_refused_and_memory_comes_back(tmp_path):

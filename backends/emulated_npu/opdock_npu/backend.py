@@ -7,7 +7,7 @@ from opdock.plugin import Backend, Graph, Node, Options, Program, Value, rewrite
 from opdock_npu.compiler.kernels import COPIER, TYPES, NpuKernel, tensor_inputs
 from opdock_npu.memory import DeviceBuffer, DeviceMemory
 from opdock_npu.precision import is_float32_work
-from opdock_npu.profile import BUILT_IN, load_profile
+from opdock_npu.profile import BUILT_IN, Profile, load_profile
 
 # Taken whole, because their parts would look like float32 work.
 _CONVERSIONS = {operator.name: operator for operator in (quantize_linear, dequantize_linear)}
@@ -21,8 +21,16 @@ class NpuBackend(Backend):
         return [f"{name}: {load_profile(name)}" for name in BUILT_IN]
 
     def open(self, device: str | None) -> None:
-        self.profile = load_profile(device or BUILT_IN[0])
+        self.profile_name = device or BUILT_IN[0]
+        self.profile = load_profile(self.profile_name)
         self.memory = DeviceMemory(self.profile.memory.bytes)
+
+    def _current_profile(self) -> Profile:
+        """A backend is opened once, but a user who explores designs edits the file between models."""
+        if self.profile_name not in BUILT_IN:
+            self.profile = load_profile(self.profile_name)
+            self.memory.capacity = self.profile.memory.bytes
+        return self.profile
 
     def allocate(self, nbytes: int) -> DeviceBuffer:
         return self.memory.allocate(nbytes)
@@ -44,7 +52,7 @@ class NpuBackend(Backend):
         from opdock_npu.program import NpuProgram  # which loads Numba
 
         steps = self.schedule(rewrite(graph, _spell_out_conversion), options, COPIER)
-        return NpuProgram(graph, steps, options, self.profile, self.allocate)
+        return NpuProgram(graph, steps, options, options.prepare(Profile, self._current_profile), self.allocate)
 
 
 def _spell_out_conversion(node: Node) -> Value | None:

@@ -20,10 +20,10 @@ _MOVES = frozenset({"Concat", "Gather", "Pad"})
 
 def is_float32_work(node: Node) -> bool:
     """False where float32 is only the working type of an operator on float16 or on integers."""
+    if node.op == "DotProductAttention":
+        return node.output.dtype == dtypes.FLOAT32  # it rounds its weights, however narrow its inputs are
     if node.op in _PRODUCTS:
-        return (node.op == "DotProductAttention" and node.output.dtype == dtypes.FLOAT32) or not all(
-            map(_fits_half, node.inputs)
-        )
+        return not all(map(_fits_half, node.inputs))
     pending, seen = [node], {node}
     while pending:
         if (current := pending.pop()).op in _CONVERSIONS:

@@ -1,5 +1,6 @@
 """Kernels that fold windows on the vector unit: pools, reductions and depthwise convolutions."""
 
+import itertools
 import math
 
 from opdock.plugin import dtypes
@@ -8,7 +9,17 @@ from opdock_npu.compiler.elements import tile_limit
 from opdock_npu.compiler.formats import Tensor
 from opdock_npu.compiler.layer import CUT, Epilogue, Layer
 from opdock_npu.compiler.products import padding_of
-from opdock_npu.compiler.tiles import Ints, Tile, box_within, boxes, ceil_divide, extents, immediate
+from opdock_npu.compiler.tiles import (
+    Ints,
+    Tile,
+    box_within,
+    boxes,
+    ceil_divide,
+    count_boxes,
+    even_part,
+    extents,
+    immediate,
+)
 from opdock_npu.compiler.windows import Slide, Windows, patch_size, spatial_slides
 from opdock_npu.isa import DTYPES, Function, Space, Type
 from opdock_npu.profile import Profile
@@ -83,12 +94,23 @@ def _fold(assembler: Assembler, layer: Layer, windows: Windows, function: Functi
 
 
 def _tile_sides(profile: Profile, shape: Ints, windows: Windows, limit: int) -> tuple[Ints, Ints]:
-    """The positions and the taps to take at a time. Inner axes fill first, so that transfers have long runs."""
-    interleaved = tuple(size for pair in zip(shape, windows.taps, strict=True) for size in pair)
-    budget = min(math.prod(interleaved), limit * math.prod(windows.taps))
-    while True:
-        sides = box_within(interleaved, budget)
-        positions, taps = sides[::2], sides[1::2]
-        if patch_size(windows.slides, positions, taps) <= limit:
-            return box_within(positions, max(ceil_divide(math.prod(shape), profile.cores), CUT), CUT), taps
-        budget = budget * 3 // 4
+    """The positions and the taps to take at a time. Squarer tiles load less of their neighbours' patches again."""
+    share = max(ceil_divide(math.prod(shape), profile.cores), CUT)
+
+    def filling(bounds: Ints) -> tuple[Ints, Ints]:
+        """Inner axes fill first, so that transfers have long runs."""
+        interleaved = tuple(size for pair in zip(bounds, windows.taps, strict=True) for size in pair)
+        budget = min(math.prod(interleaved), limit * math.prod(windows.taps))
+        while patch_size(windows.slides, (sides := box_within(interleaved, budget))[::2], sides[1::2]) > limit:
+            budget = budget * 7 // 8
+        return box_within(sides[::2], share, CUT), sides[1::2]
+
+    def loaded(sides: tuple[Ints, Ints]) -> int:
+        patches = count_boxes(shape, sides[0]) * count_boxes(windows.taps, sides[1])
+        return patches * (patch_size(windows.slides, *sides) + limit // 4)  # each transfer has its latency too
+
+    if all(slide.taps == 1 or size == 1 for slide, size in zip(windows.slides, shape, strict=True)):
+        return filling(shape)
+    *outer, width, last = shape
+    ways = itertools.product((width, even_part(width, 16), even_part(width, 8)), (last, 2 * CUT, CUT))
+    return min((filling((*outer, across, min(inner, last))) for across, inner in ways), key=loaded)

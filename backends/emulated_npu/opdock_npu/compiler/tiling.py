@@ -57,8 +57,11 @@ class Tiling:
 def choose_tiling(problem: Problem, profile: Profile) -> Tiling:
     block = profile.block(SIZES[problem.type])
     heights = {box_within(problem.shared, count * block.rows, block.rows): None for count in _BLOCKS_IN_A_SIDE}
-    widths = {even_part(problem.columns, count * block.columns, block.columns): None for count in _BLOCKS_IN_A_SIDE}
-    ways = (way for rows in heights for columns in widths for way in _ways(problem, profile, rows, columns))
+    # Columns are best cut where the blocks of device memory end, but a small chip may have no room for that.
+    for multiple in math.lcm(block.columns, ALIGNMENT // SIZES[problem.type]), block.columns:
+        widths = {even_part(problem.columns, count * multiple, multiple): None for count in _BLOCKS_IN_A_SIDE}
+        if ways := [way for rows in heights for columns in widths for way in _ways(problem, profile, rows, columns)]:
+            break
     return min(ways, key=lambda way: way[0])[1]
 
 
@@ -90,10 +93,18 @@ def _ways(problem: Problem, profile: Profile, rows: Ints, columns: int) -> Itera
     multiplying = math.prod(map(ceil_divide, volume, block)) + issue
     feeding = (height + columns) * math.prod(fed) * itemsize / profile.dma.feed + 2 * issue
     computing = tiles * chunks * count_boxes(staged, fed) * max(multiplying, feeding)
-    finishing = height * columns * max(_EPILOGUE_PASSES / profile.vector.lanes, itemsize / bandwidth)
+    vector, storing = (
+        height * columns * _EPILOGUE_PASSES / profile.vector.lanes,
+        height * columns * itemsize / bandwidth,
+    )
+    # A slot is free again only when its transfer has landed.
+    finishing = max(vector, storing, (vector + storing + profile.memory.latency_cycles) / slots) + 3 * issue
 
     def way(keeps_left: bool, kept: int, counts: Ints, traffic: int) -> tuple[float, Tiling]:
-        cycles = max(computing, traffic / bandwidth, tiles * finishing) + (left + right) / bandwidth + finishing
+        waiting = tiles * chunks * profile.memory.latency_cycles / min(counts)
+        cycles = (
+            max(computing, traffic / bandwidth, waiting, tiles * finishing) + (left + right) / bandwidth + finishing
+        )
         tiling = Tiling(rows, columns, staged, fed, keeps_left, kept, *(counts if keeps_left else counts[::-1]))
         return cycles + 0.05 * traffic / bandwidth, tiling  # traffic that is hidden still delays other transfers
 
