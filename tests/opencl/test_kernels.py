@@ -64,6 +64,13 @@ def test_fast_halves_weights_of_any_magnitude():
     assert fast < 0.52 * exact
 
 
+def test_fast_keeps_weights_that_are_not_finite():
+    b = np.array([[np.inf, 1, np.nan], [1, 2, 1]], np.float32)
+    layer = model("(float[2, 2] a) => (float[2, 3] y) { y = MatMul(a, b) }", b=b)
+    y = opdock.load(layer, backend="opencl", precision="fast").run({"a": np.ones((2, 2), np.float32)})["y"]
+    np.testing.assert_array_equal(y, [[np.inf, 3, np.nan]] * 2)
+
+
 def test_other_shapes_strides_and_literals_need_no_build(device, monkeypatch):
     def run(rows, depth, columns, slope):
         signature = f"(float[{rows}, {depth}] a) => (float[{rows}, {columns}] y)"

@@ -10,6 +10,7 @@ import numpy as np
 from opdock.plugin import Array, Dim, DType, View, as_bytes, dims, dtypes
 from opdock_opencl.kernels.base import as_bits, spread
 from opdock_opencl.source import Context, Dispatch, Pointer, Source
+from opdock_opencl.spelling import Vectors
 
 _PACK = """
     const int row = task % rows, panel = task / rows, at = row % depth;
@@ -57,10 +58,19 @@ def declare_panels(source: Source, matrices: Matrices, panel: int) -> Generator[
     halved = context.options.precision == "fast" and view.dtype == dtypes.FLOAT32
     key = (view.allocation.key, view.shape, view.strides, view.offset, shape, halved)
     buffers = context.options.prepare(key, lambda: list(map(context.upload, _packed(matrices, panel, halved))))
-    stored = dtypes.FLOAT16 if halved else view.dtype
+    stored = dtypes.FLOAT16 if len(buffers) > 1 else view.dtype
     for name, dtype, buffer in zip(("b", "scales"), (stored, dtypes.FLOAT32), buffers, strict=False):
         source.pointer(name, Pointer(buffer, 0, dims.product(shape)), dtype)
     return stored
+
+
+def load_panel(vectors: Vectors, stored: DType, address: str) -> str:
+    """Halved weights are all finite and normal, so they widen by a shift. That beats PoCL's `vload_half`."""
+    if stored == vectors.dtype:
+        return vectors.load(address, "1", "WIDTH")
+    width = vectors.width
+    bits = f"as_uint{width}(convert_int{width}(as_short{width}(vload{width}(0, {address})))) << 13 & 0x8fffe000u"
+    return f"(as_{vectors.name}({bits}) * 0x1p112f)"
 
 
 def _packed(matrices: Matrices, panel: int, halved: bool) -> list[Array]:
@@ -73,12 +83,13 @@ def _packed(matrices: Matrices, panel: int, halved: bool) -> list[Array]:
     packed = np.zeros((batches, -(-columns // panel), depth, panel), view.dtype)
     for number, start in enumerate(range(0, columns, panel)):
         packed[:, number, :, : columns - start] = weights[:, :, start : start + panel]
-    if not halved:
+    if not halved or not np.isfinite(packed).all():
         return [packed]
     # Each column's largest weight comes to just under 2**15, so that none overflows and few underflow.
     exponents = np.maximum(np.frexp(np.abs(packed).max(axis=2, keepdims=True))[1] - 15, -126)
-    with np.errstate(over="ignore"):  # only beside a weight that is not finite
-        return [np.ldexp(packed, -exponents).astype(dtypes.FLOAT16), np.ldexp(np.float32(1), exponents)]
+    scaled = np.ldexp(packed, -exponents)
+    scaled[np.abs(scaled) < np.finfo(np.float16).smallest_normal] = 0
+    return [scaled.astype(dtypes.FLOAT16), np.ldexp(np.float32(1), exponents)]
 
 
 def _pack(matrices: Matrices, packed: View, context: Context) -> Dispatch:

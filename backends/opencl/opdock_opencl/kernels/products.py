@@ -15,7 +15,7 @@ import numpy as np
 
 from opdock.plugin import Dim, Expression, Step, View, dims, dtypes
 from opdock_opencl.kernels.base import OpenClKernel, node_of, results
-from opdock_opencl.kernels.packing import Matrices, declare_panels
+from opdock_opencl.kernels.packing import Matrices, declare_panels, load_panel
 from opdock_opencl.kernels.windows import OverWindows, channels_last, window_fragments, window_of
 from opdock_opencl.source import Context, Dispatch, Pointer, Source
 from opdock_opencl.spelling import scalar_name
@@ -120,7 +120,7 @@ def _product(
         tile = tile.fitted(rows, b.columns, source.width)
     panel, row_tiles = tile.panel(source.width), dims.ceil_divide(rows, tile.height)
     panels, staged = dims.ceil_divide(b.columns, panel), tile.staged_depth
-    stored = source.vectors((yield from declare_panels(source, b, panel)))
+    stored = yield from declare_panels(source, b, panel)
     source.tensor("a", a)
     source.constants(ROWS=tile.rows, VECTORS=tile.vectors, GROUP=tile.group, GROUP_COLUMNS=tile.group_columns)
     source.constants(HEIGHT=tile.height, PANEL=panel, STAGED=staged)
@@ -138,14 +138,14 @@ def _product(
         "Scalar": vectors.scalar,
         "multiply_add": vectors.multiply_add("left", "right[v]", "totals[r][v]"),
         "element": vectors.element("line[r][k * a_step]"),
-        "vector": stored.load("b + base * PANEL + n * WIDTH", "1", "WIDTH"),
+        "vector": load_panel(vectors, stored, "b + base * PANEL + n * WIDTH"),
     }
     if staged:
         words["left"] = "left_tile[k][own_row + r]"
         words["right"] = "right_tile[k * (PANEL / WIDTH) + v * GROUP_COLUMNS + own_vector]"
     else:
         words["left"] = words["element"]
-        words["right"] = stored.load("b + k * PANEL + (v * GROUP_COLUMNS + own_vector) * WIDTH", "1", "WIDTH")
+        words["right"] = load_panel(vectors, stored, "b + k * PANEL + (v * GROUP_COLUMNS + own_vector) * WIDTH")
     words["outer_product"] = Template(_OUTER_PRODUCT).substitute(words)
     scale = vectors.load("scales + batch * panels * PANEL + column", "1", "WIDTH")
     yield source.dispatch(
@@ -158,7 +158,7 @@ def _product(
         locate_batch=source.locate("batch", a.shape[:rank], {"a": a.strides[:rank]}),
         line=line,
         accumulate=Template(_STAGED if staged else _DIRECT).substitute(words),
-        scaled="" if stored.dtype == a.dtype else f"* {scale}",
+        scaled="" if stored == a.dtype else f"* {scale}",
         **windows,
         **source.epilogue(epilogue, views),
     )
