@@ -25,6 +25,13 @@ def code(dtype):
     return helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
 
 
+def decoded(item):
+    """An input or an expected output of one of ONNX's node tests."""
+    if item is None or isinstance(item, list):
+        return item
+    return numpy_helper.to_array(item) if isinstance(item, onnx.TensorProto) else np.asarray(item)
+
+
 class Net:
     """An operator's inputs are names, None, or arrays, which become initializers."""
 

@@ -1,5 +1,6 @@
 """What a model takes as an input."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -91,6 +92,15 @@ def test_conversions_that_would_lose_information(dtype, given):
 def test_inputs_that_do_not_fit(given, cause):
     with pytest.raises(opdock.InputError, match=f"'x'.*{cause}"):
         doubled(F32, given)
+
+
+def test_bfloat16_by_dlpack():
+    array = GRID.astype(ml_dtypes.bfloat16)
+    assert_same(doubled(array.dtype, OnlyDLPack(opdock.tensor(array))), np.tile(array, (2, 1)))
+
+
+def test_a_tensor_on_a_device():
+    assert_same(doubled(F32, opdock.tensor(F32(GRID), backend="emulated_npu")), np.tile(F32(GRID), (2, 1)))
 
 
 def test_missing_and_unknown_inputs():

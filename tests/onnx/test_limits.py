@@ -14,6 +14,8 @@ from onnx import helper
 
 from .nets import F32, Net, assert_same, code, draw, ints
 
+pytestmark = pytest.mark.usefixtures("scarce_memory")
+
 TABLE = draw(5, 3)
 LOOKUPS = {
     "Gather": lambda net, index: net.Gather(TABLE, index),
@@ -76,6 +78,8 @@ def test_an_output_larger_than_memory():
     net = Net()
     with pytest.raises(opdock.Error, match="no room"):
         net.run(net.Expand(net.input(draw(4)), ints(2**35, 4)))
+    with pytest.raises(opdock.Error, match="no room"):
+        net.run(net.Range(np.int64(0), net.input(np.int64(2**34)), np.int64(1)))
 
 
 def test_huge_constants_are_not_folded():

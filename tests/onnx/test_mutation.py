@@ -1,4 +1,4 @@
-"""Damaged copies of valid models either run or give an `opdock.Error`. OPDOCK_MUTANTS sets a longer range."""
+"""Damaged models and damaged inputs either run or give an `opdock.Error`. OPDOCK_MUTANTS sets a longer range."""
 
 import contextlib
 import os
@@ -13,7 +13,9 @@ from onnx.backend.test.loader import load_model_tests
 import onnx
 import opdock
 
-from .nets import F32, ints
+from .nets import F32, decoded, ints
+
+pytestmark = pytest.mark.usefixtures("scarce_memory")
 
 SEEDS = range(*map(int, os.environ.get("OPDOCK_MUTANTS", "0:500").split(":")))
 NUMBERS = [0, 1, -1, 2, -2, 3, 7, 2**31 - 1, -(2**31), 2**62, 2**63 - 1, -(2**63)]
@@ -27,7 +29,7 @@ def frozen(case):
         if getattr(given, "dtype", None) == np.int64:
             model.graph.initializer.append(onnx.numpy_helper.from_array(np.asarray(given), info.name))
         else:
-            feeds[info.name] = onnx.numpy_helper.to_array(given) if isinstance(given, onnx.TensorProto) else given
+            feeds[info.name] = decoded(given)
     return model, feeds
 
 
@@ -95,10 +97,42 @@ def test_mutant(originals, seed):
     if seed % 4:
         damage_a_field(model, rng)
     data = model.SerializeToString() if seed % 4 else damage_the_bytes(model.SerializeToString(), rng)
+    runs_or_refuses(data, feeds)
+
+
+def runs_or_refuses(model, feeds):
     try:
-        loaded = opdock.load(data)
+        loaded = opdock.load(model)
         outputs = loaded.run(feeds)
     except opdock.Error as error:
         assert str(error)  # noqa: PT017
     else:
         assert list(outputs) == list(dict.fromkeys(spec.name for spec in loaded.outputs))
+
+
+def damage_an_array(array, rng):
+    if array.ndim and rng.random() < 0.5:
+        shape = list(array.shape)
+        shape[rng.randrange(array.ndim)] = rng.choice([0, 1, 2, 3, 17])
+        return np.resize(array, shape)
+    array = array.copy()
+    with np.errstate(all="ignore"):
+        wild = np.array(rng.choice(NUMBERS if array.dtype.kind in "iu" else [np.nan, np.inf, -1e30, -1, 0]))
+        array.flat[rng.randrange(array.size + 1) - 1 :] = wild.astype(array.dtype)
+    return array
+
+
+@pytest.mark.parametrize("seed", SEEDS[::2])
+def test_damaged_input(originals, seed):
+    """The model is valid and declares every size as varying, so that only its operators stand in the way."""
+    rng = random.Random(seed)
+    case, model = rng.choice(originals), onnx.ModelProto()
+    model.CopyFrom(case.model)
+    for info in model.graph.input:
+        for dim in info.type.tensor_type.shape.dim if info.type.HasField("tensor_type") else ():
+            dim.Clear()
+    feeds = {info.name: decoded(given) for info, given in zip(model.graph.input, case.data_sets[0][0], strict=True)}
+    if names := [name for name, given in feeds.items() if hasattr(given, "dtype") and given.dtype != object]:
+        name = rng.choice(names)
+        feeds[name] = damage_an_array(np.asarray(feeds[name]), rng)
+    runs_or_refuses(model, feeds)

@@ -4,14 +4,14 @@ import os
 import warnings
 from collections import Counter
 
-import numpy as np
 import pytest
 from onnx.backend.test.loader import load_model_tests
 from onnx.backend.test.runner import Runner
 
-import onnx
 import opdock
 import opdock.onnx.backend
+
+from .nets import decoded
 
 with warnings.catch_warnings(action="ignore"):
     CASES = {case.name: case for case in load_model_tests(kind="node")}
@@ -23,12 +23,6 @@ BROKEN = {"test_loop16_seq_none"}
 # For each backend: how many tests must pass without onnx.reference, and how many with it.
 FLOORS = {"cpu": (1900, 2150), "opencl": (1200, 1200)}
 OUTCOMES = {}
-
-
-def decoded(item):
-    if isinstance(item, list):
-        return item
-    return onnx.numpy_helper.to_array(item) if isinstance(item, onnx.TensorProto) else np.asarray(item)
 
 
 @pytest.mark.parametrize("name", sorted(CASES.keys() - BROKEN))
@@ -50,10 +44,14 @@ def test_node(name):
 
 def test_enough_pass(capsys):
     backend = os.environ.get("OPDOCK_BACKEND", "cpu")
-    if len(OUTCOMES) < len(CASES.keys() - BROKEN) or backend not in FLOORS:
+    # The expanded function bodies repeat other tests, so a backend that compiles slowly may leave them out.
+    needed = {name for name in CASES.keys() - BROKEN if backend == "cpu" or "_expanded" not in name}
+    if not needed <= OUTCOMES.keys() or backend not in FLOORS:
         pytest.skip("it needs the whole suite, on a backend with a floor")
     counts = Counter(OUTCOMES.values())
     with capsys.disabled():
-        print(f"\n{backend} passes {counts['ours']} of {len(CASES)}, and {counts['reference']} more by onnx.reference")
+        print(
+            f"\n{backend} passes {counts['ours']} of {len(OUTCOMES)}, and {counts['reference']} more by onnx.reference"
+        )
     assert counts["ours"] >= FLOORS[backend][0]
     assert counts["ours"] + counts["reference"] >= FLOORS[backend][1]

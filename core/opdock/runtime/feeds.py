@@ -7,6 +7,7 @@ import numpy as np
 from opdock.errors import InputError
 from opdock.ir.dtypes import BOOL, FLOAT64, INTEGERS, Array, DType
 from opdock.ir.spec import TensorSpec, format_shape
+from opdock.runtime.dlpack import consume
 
 _OBJECT = np.dtype(object)
 
@@ -44,8 +45,12 @@ def _fits(shape: tuple[int, ...], declared: tuple[Any, ...]) -> bool:
 def _as_array(given: Any) -> Array:
     if isinstance(given, np.ma.MaskedArray) and given.mask.any():
         raise InputError("it has masked elements; fill them first")
-    if hasattr(given, "__dlpack__") and not hasattr(given, "__array__"):
-        return np.from_dlpack(given)
+    if hasattr(given, "__dlpack__") and not isinstance(given, np.ndarray):
+        try:
+            return consume(given)
+        except InputError:  # DLPack lacks some types that NumPy's protocol has
+            if not hasattr(given, "__array__"):
+                raise
     try:
         array = np.asarray(given)
     except ValueError as error:

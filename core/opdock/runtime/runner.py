@@ -149,7 +149,10 @@ class Runner:
         key = self._key(inputs)
         if (found := self._bindings.get(key)) is None:
             with self._lock:
-                found = self._bind_anew(inputs)
+                try:
+                    found = self._bind_anew(inputs)
+                except MemoryError as error:
+                    raise BackendError(f"the host has no room to plan for these inputs: {error}") from error
                 if len(self._bindings) >= MAX_BINDINGS:
                     del self._bindings[next(iter(self._bindings))]
                 self._bindings[self._key(inputs)] = found
