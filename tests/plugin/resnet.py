@@ -1,7 +1,6 @@
 """ResNet-50 with seeded random weights, and its batch normalisation folded as exporters leave it."""
 
 import numpy as np
-
 from onnx import TensorProto, helper, numpy_helper
 
 

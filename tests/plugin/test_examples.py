@@ -8,11 +8,11 @@ from importlib import metadata
 from pathlib import Path
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 from huggingface_hub import hf_hub_download
 
-import onnx
 import opdock
 from plugin.resnet import resnet50
 
