@@ -13,11 +13,11 @@ import time
 from pathlib import Path
 
 import numpy as np
+from onnx import TensorProto, helper
 
 import models
 import opdock
 import timing
-from onnx import TensorProto, helper
 from opdock.tools.observe import observe
 
 PROFILES = ("server", "edge")

@@ -7,9 +7,9 @@ from importlib.resources import files
 from pathlib import Path
 
 import numpy as np
+from onnx import helper, numpy_helper
 
 import opdock
-from onnx import helper, numpy_helper
 from opdock.tools.observe import observe
 
 SMALLEST = Path(__file__).with_name("profiles") / "smallest-v1.toml"

@@ -1,10 +1,10 @@
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 from huggingface_hub import hf_hub_download
 from onnxruntime import quantization
 
-import onnx
 import opdock
 from npu.chips import launch_of, relative_error
 from opdock.tools.observe import observe
