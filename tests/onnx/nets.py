@@ -3,11 +3,11 @@
 import itertools
 
 import numpy as np
-import onnxruntime
-
 import onnx
-import opdock
+import onnxruntime
 from onnx import helper, numpy_helper
+
+import opdock
 
 F32 = np.float32
 _SERIALS = itertools.count()

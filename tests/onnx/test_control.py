@@ -5,9 +5,9 @@ import threading
 
 import numpy as np
 import pytest
+from onnx import helper
 
 import opdock
-from onnx import helper
 
 from .nets import F32, Net, assert_same, code, draw, ints, session
 

@@ -5,9 +5,9 @@ import os
 import sys
 
 import numpy as np
+import onnx
 import pytest
 
-import onnx
 import opdock
 from opdock.ir.mapped import SMALLEST_MAPPED
 

@@ -3,12 +3,12 @@
 import itertools
 
 import numpy as np
-import pytest
-
 import onnx
+import pytest
+from onnx import helper
+
 import opdock
 import opdock.onnx.backend
-from onnx import helper
 from opdock.ir.graph import OPERATORS
 
 from .nets import F32, Net, assert_same, code, draw, ints

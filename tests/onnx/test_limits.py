@@ -6,11 +6,11 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
-import pytest
-
 import onnx
-import opdock
+import pytest
 from onnx import helper
+
+import opdock
 
 from .nets import F32, Net, assert_same, code, draw, ints
 

@@ -6,11 +6,11 @@ import random
 import warnings
 
 import numpy as np
+import onnx
 import pytest
 from google.protobuf.message import Message
 from onnx.backend.test.loader import load_model_tests
 
-import onnx
 import opdock
 
 from .nets import F32, decoded, ints

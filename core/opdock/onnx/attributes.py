@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-
 import onnx
+
 from opdock.errors import ModelError, UnsupportedError
 from opdock.ir.dtypes import FLOAT32, INT64, Array
 from opdock.ir.source import SourceNode

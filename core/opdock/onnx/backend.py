@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import onnx
 from onnx.backend import base
 
-import onnx
 from opdock.errors import Error, InputError
 from opdock.onnx.importer import import_model
 from opdock.onnx.schemas import NEWEST_OPSET

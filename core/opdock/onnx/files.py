@@ -6,9 +6,9 @@ from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import TypeAlias
 
 import numpy as np
+import onnx
 from google.protobuf.message import DecodeError
 
-import onnx
 from opdock.errors import InputError, ModelError
 from opdock.ir.dtypes import UINT8, Array
 from opdock.ir.mapped import MappedFile

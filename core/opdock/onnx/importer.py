@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import onnx
+
 from opdock.definitions.reference import REFERENCE, open_evaluator
 from opdock.errors import ModelError, UnsupportedError
 from opdock.ir.dtypes import Array

@@ -5,6 +5,7 @@ from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from typing import TypeAlias
 
 import onnx
+
 from opdock.errors import ModelError
 from opdock.onnx.schemas import plain_domain
 

@@ -6,6 +6,7 @@ from functools import lru_cache
 from typing import Any
 
 import onnx
+
 from opdock.errors import ModelError, UnsupportedError
 
 OLDEST_OPSET = 7
@@ -48,22 +49,24 @@ class Schema:
         if not versions:
             return None
         version = max((version for version in versions if version <= opset), default=min(versions))
-        if types is None:
-            return onnx.FunctionProto.FromString(schema.get_function_with_opset_version(version))
         try:
-            body = schema.get_context_dependent_function_with_opset_version(
-                version, node.SerializeToString(), [item.SerializeToString() for item in types]
-            )
+            if types is None:
+                data = schema.get_function_with_opset_version(version)
+            else:
+                data = schema.get_context_dependent_function_with_opset_version(
+                    version, node.SerializeToString(), [item.SerializeToString() for item in types]
+                )
         except Exception as error:  # C++ exceptions arrive under many names
             raise ModelError(str(error)) from error
-        return onnx.FunctionProto.FromString(body) if body else None
+        body = onnx.FunctionProto()
+        return body if body.ParseFromString(data) else None
 
 
 @lru_cache(maxsize=4096)
 def find_schema(domain: str, op: str, opset: int) -> Schema | None:
     if not onnx.defs.has(op, opset, domain):
         return None
-    schema = onnx.defs.get_schema(op, opset, domain)
+    schema: Any = onnx.defs.get_schema(op, opset, domain)
     if not domain and opset < OLDEST_OPSET and onnx.defs.get_schema(op, OLDEST_OPSET).since_version > opset:
         raise UnsupportedError(
             f"opset {opset} is older than {OLDEST_OPSET}; convert the model with onnx.version_converter"

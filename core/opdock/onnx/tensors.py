@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 import numpy as np
-
 import onnx
+
 from opdock.errors import ModelError
 from opdock.ir.dtypes import BOOL, UINT8, Array, DType
 from opdock.ir.operator import checked_shape

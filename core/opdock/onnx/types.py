@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 import onnx
+
 from opdock.ir.dtypes import Array
 
 _LARGEST_READ = 64  # inference reads the contents of shapes and axes

@@ -3,9 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
-from google.protobuf.message import DecodeError
-
 import onnx
+from google.protobuf.message import DecodeError
 
 # The `location` of a tensor that was left in the model's own bytes.
 IN_PLACE = ""

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import ml_dtypes
+import numpy as np
 
 from opdock.definitions.attention import attention, grouped_attention, merge_heads, rotary_embedding, split_heads
 from opdock.definitions.checks import replaced, require
@@ -28,7 +28,7 @@ from opdock.definitions.views import (
 from opdock.errors import UnsupportedError
 from opdock.ir import dims
 from opdock.ir.dims import Dim, Shape
-from opdock.ir.dtypes import INT64, DType
+from opdock.ir.dtypes import FLOAT16, INT64, DType
 from opdock.ir.graph import Value
 from opdock.ir.operator import define
 
@@ -57,7 +57,7 @@ def _padding(mask: Value, shape: Shape, filler: float, dtype: DType) -> Value:
         require(mask.rank in (2, 3), f"the mask {mask} has neither one, two nor three axes")
         hidden = mask < 1
     hidden = with_shape(hidden, hidden.shape[0], 1, queries if hidden.rank == 3 else 1, hidden.shape[-1])
-    filler = max(filler, float(ml_dtypes.finfo(dtype).min))  # float16 models keep float32's
+    filler = max(filler, float(np.finfo(dtype).min)) if dtype == FLOAT16 else filler  # such models keep float32's
     return where(conform(hidden, shape, broadcasting=True), full((), filler, dtype), 0)
 
 
