@@ -14,8 +14,8 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-
 import onnx
+
 import opdock
 from opdock import ops
 from timing import interleave, relative_error, speedup

@@ -1,9 +1,9 @@
 """Small models from ONNX's text syntax, checked against ONNX Runtime."""
 
 import numpy as np
+import onnx
 import onnxruntime
 
-import onnx
 import opdock
 
 RNG = np.random.default_rng(0)

@@ -1,8 +1,8 @@
 import numpy as np
+import onnx
 import pytest
 from numpy.testing import assert_array_equal
 
-import onnx
 import opdock
 
 X = np.arange(6, dtype=np.float32).reshape(2, 3)

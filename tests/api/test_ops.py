@@ -4,11 +4,11 @@ import inspect
 
 import ml_dtypes
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-import onnx
 import opdock
 from opdock import Quantization, ops
 from opdock.ir.dtypes import FLOATS, INTEGERS, NUMBERS

@@ -5,9 +5,9 @@ import math
 import ml_dtypes
 import numpy as np
 import pytest
+from onnx import TensorProto
 
 from definitions.oracle import Fixed, assert_agrees, assert_same, draw, ints, run
-from onnx import TensorProto
 
 MAGNITUDES = np.array([0, 1e-30, 1e-9, 1e-4, 0.3, 0.99999, 1, 1.00001, 1.5, 19, 21, 89, 1e4, 3e8, 1e30, np.inf])
 FUNCTIONS = {

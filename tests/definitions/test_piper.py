@@ -1,9 +1,9 @@
 """A text-to-speech voice: scatters, running sums, random draws and ConvTranspose, on data-dependent shapes."""
 
 import numpy as np
+import onnx
 from huggingface_hub import hf_hub_download
 
-import onnx
 import opdock
 from definitions.oracle import onnx_runtime
 

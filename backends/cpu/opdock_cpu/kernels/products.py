@@ -37,14 +37,12 @@ from opdock_cpu.vector.pointwise import pointwise, transposing_copy
 from opdock_cpu.vector.tile import Format
 
 # A block of a panel, and the next one that is being prefetched, should leave most of the second-level cache free.
-BLOCK_WORDS = 768
+BLOCK_WORDS = 512
 COPIED_BLOCK_WORDS = 128  # a block that a task packs for itself stays in the first level
-RESIDENT_WEIGHTS = 400_000  # bytes that stay in cache from one task to the next
+SMALL_WEIGHTS = 70_000  # bytes that cost little to read again for each few rows
 SMALLEST_TASK = 3_000  # in steps of one row along the depth of one panel
-FEWEST_ROWS, MOST_ROWS = (
-    42,
-    264,
-)  # to meet a block of weights: enough to hide its loading, and few enough to stay cached
+# That meet one block of weights: enough to hide its loading, and few enough to stay in cache.
+FEWEST_ROWS, MOST_ROWS = 30, 264
 
 
 def _block(matrices: int, rows: int, columns: int, depth: int, width: int, threads: int, packs: int) -> tuple[int, int]:
@@ -55,7 +53,7 @@ def _block(matrices: int, rows: int, columns: int, depth: int, width: int, threa
     """
     panels, tile_rows, wanted = -(-columns // width), host().tile_rows, -(-threads // matrices)
     group = 4 * tile_rows
-    if not packs and rows >= 4 * group * wanted and depth * 4 * columns <= RESIDENT_WEIGHTS:
+    if not packs and rows >= 4 * group * wanted and depth * 4 * columns <= SMALL_WEIGHTS:
         return evenly(rows, group * -(-SMALLEST_TASK // (group * depth * panels)), tile_rows), columns
     sharers = min(wanted, max(rows * depth * panels // SMALLEST_TASK, 1))
     down = min(sharers, max(rows // (FEWEST_ROWS if panels >= wanted else tile_rows), 1))
@@ -210,7 +208,8 @@ class ProductKernel(NativeKernel):
             record,
             matrices * row_tasks * dims.ceil_divide(columns, across),
             scratch=down * (8 + step_bytes) + 64 + (0 if panels else most * step_bytes),
-            first_weights=panels and first_weights(panels.array, matrices // interleaved, row_tasks, columns, across, threads),
+            first_weights=panels
+            and first_weights(panels.array, matrices // interleaved, row_tasks, columns, across, threads),
         )
 
 

@@ -20,17 +20,15 @@ from opdock_cpu.vector.pointwise import pointwise
 from opdock_cpu.vector.tile import PAIRS, Format
 from opdock_cpu.vector.winograd import join_patches, split_patches, transform_weights
 
-CACHED_BYTES = 400_000
+MOST_PATCHES = 54  # in a task: enough to hide the loading of the weights, and few enough to stay in cache
 
 
-def _block(patches: int, columns: int, depth: int, width: int, threads: int) -> tuple[int, int]:
-    """Few patches at a time while the weights stay in cache. Otherwise many, to read the weights seldom."""
-    tile_rows, panels = host().tile_rows, -(-columns // width)
-    most = 2 * tile_rows if 64 * depth * columns <= CACHED_BYTES else 9 * tile_rows
-    down = -(-patches // most)
+def _block(patches: int, columns: int, width: int, threads: int) -> tuple[int, int]:
+    panels, down = -(-columns // width), -(-patches // MOST_PATCHES)
     if down >= threads or panels < threads:
-        return evenly(patches, -(-patches // (-(-down // threads) * threads)), 1 if down < 8 else tile_rows), columns
-    return evenly(patches, most), -(-panels // -(-threads // down)) * width
+        down += -down % threads
+        return evenly(patches, -(-patches // down), 1 if down < 8 else host().tile_rows), columns
+    return -(-patches // down), -(-panels // -(-threads // down)) * width
 
 
 def _matrices(node: Node) -> Array:
@@ -57,9 +55,10 @@ class Winograd(NativeKernel):
         return super().refusal(node)
 
     def suits(self, node: Node) -> bool:
-        """The transforms cost as much as a few channels, and the weights grow by 16 / 9."""
-        pixels = dims.typical(dims.product(node.output.shape[2:]))
-        return bool(min(node.inputs[1].shape[:2]) >= 24 and pixels >= 36)
+        """The transforms cost as much as a few channels. Weights grow by 16 / 9, which a few pixels cannot hide."""
+        (batch, _, *image), channels = node.output.shape, node.inputs[1].shape[:2]
+        pixels = dims.typical(dims.product(image)) * (batch if isinstance(batch, int) else 1)
+        return min(map(dims.typical, channels)) >= 24 and pixels >= 64
 
     def lower(self, node: Node, options: Options) -> Value:
         key = self.name, node.inputs[1].key
@@ -86,7 +85,7 @@ class Winograd(NativeKernel):
         patches = corners(x, every_other, [dims.ceil_divide(size, 2) for size in (height, width)])
         rows = dims.product(patches.shape[:-1])
         depth = dims.ceil_divide(channels, self.form.per_word)
-        down, across = derive_pair(_block, rows, columns, depth, panels.width, threads)
+        down, across = derive_pair(_block, rows, columns, panels.width, threads)
         record = Record(
             tiler=tiler(self.form, panels.width),
             split=split_patches(self.form.left),
