@@ -169,7 +169,7 @@ def _typical_room(view: View) -> int:
 
 
 def _repeating_order(source: View, shape: Shape) -> Order | None:
-    """For a Reshape that merges broadcast axes into their neighbours, as an enlargement does: the source's own order."""
+    """For a Reshape that merges broadcast axes into their neighbours, as an enlargement does: the source's order."""
     long_axes = [axis for axis, size in enumerate(source.shape) if size != 1]
     groups: dict[int, list[int]] = {}
     for axis in long_axes:

@@ -62,9 +62,10 @@ def _block(matrices: int, rows: int, columns: int, depth: int, width: int, threa
     return -(-rows // down), evenly(panels, panels_per_task) * width
 
 
-def first_weights(panels: Array, matrices: Dim, row_tasks: Dim, columns: Dim, per_task: Dim, threads: int) -> list[Dim]:
+def first_weights(panels: Array, row_tasks: Dim, columns: Dim, per_task: Dim, threads: int) -> list[Dim]:
+    """The address of the panel with which each thread starts."""
     across = dims.ceil_divide(columns, per_task)
-    firsts = (worker * (matrices * row_tasks * across) // threads % across for worker in range(threads))
+    firsts = (worker * (row_tasks * across) // threads % across for worker in range(threads))
     return [HostBuffer(panels).address + first * (per_task // panels.shape[-2]) * panels.strides[1] for first in firsts]
 
 
@@ -203,13 +204,13 @@ class ProductKernel(NativeKernel):
             following=0,
         )
         row_tasks, step_bytes = dims.ceil_divide(rows, down), width * form.total.itemsize
+        firsts = panels and first_weights(panels.array, matrices // interleaved * row_tasks, columns, across, threads)
         yield Work(
             nest_address("product", "multiply"),
             record,
             matrices * row_tasks * dims.ceil_divide(columns, across),
             scratch=down * (8 + step_bytes) + 64 + (0 if panels else most * step_bytes),
-            first_weights=panels
-            and first_weights(panels.array, matrices // interleaved, row_tasks, columns, across, threads),
+            first_weights=firsts,
         )
 
 

@@ -113,7 +113,7 @@ class Winograd(NativeKernel):
             record,
             row_tasks * dims.ceil_divide(columns, across),
             scratch=down * (8 + 16 * dims.round_up(4 * depth, 64) + 20 * 4 * panels.width) + 33 * 64,
-            first_weights=first_weights(panels.array, 1, row_tasks, columns, across, threads),
+            first_weights=first_weights(panels.array, row_tasks, columns, across, threads),
         )
 
 

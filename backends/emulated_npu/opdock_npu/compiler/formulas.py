@@ -51,7 +51,8 @@ class Formula:
     def of(cls, expression: Expression) -> Formula:
         inputs = [term.leaf for term in expression.terms if term.op == "input"]
         result = expression.spell(list[_Spelled](range(len(inputs))), _spell)
-        result = (_arguments(result, Function.TO_HALF) or [result])[0]  # the store rounds
+        if expression.dtype == dtypes.FLOAT16:  # the store rounds
+            result = (_arguments(result, Function.TO_HALF) or [result])[0]
         if not isinstance(result, _Call) and result != 0:
             result = _Call(Function.MOVE, Type.of(expression.dtype).lane, (result,))
         return cls(_allocate(result, len(inputs)))
