@@ -1,12 +1,11 @@
 """Interleaved timing, for machines whose speed drifts."""
 
-import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
-PAUSE = 0.15  # long enough for the last contender's idle threads to stop spinning
+from opdock.tools import timing
 
 
 @dataclass(frozen=True)
@@ -24,17 +23,8 @@ def interleave(
     contenders: Mapping[str, Callable[[], object]], rounds: int = 9, seconds: float = 0.2
 ) -> dict[str, np.ndarray]:
     """Each contender's seconds per call in each round. In a round, each is called for about `seconds`."""
-    times: dict[str, list[float]] = {name: [] for name in contenders}
-    for _ in range(rounds):
-        for name, call in contenders.items():
-            time.sleep(PAUSE)
-            call()
-            marks = [time.perf_counter()]
-            while marks[-1] - marks[0] < seconds:
-                call()
-                marks.append(time.perf_counter())
-            times[name].append(float(np.median(np.diff(marks))))
-    return {name: np.array(samples) for name, samples in times.items()}
+    timed = timing.interleave(contenders, rounds, seconds)
+    return {name: np.array([np.median(calls) for calls in samples]) for name, samples in timed.items()}
 
 
 def speedup(ours: np.ndarray, *peers: np.ndarray) -> Ratio:

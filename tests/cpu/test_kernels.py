@@ -1,5 +1,8 @@
 """Sizes beyond conformance's: several tasks, panels and blocks, on several numbers of threads."""
 
+import ctypes
+import mmap
+
 import numpy as np
 import pytest
 
@@ -136,3 +139,33 @@ def test_a_bad_index_in_any_task_names_its_node(threads):
     with pytest.raises(opdock.InputError, match=r"'lookup'.*index -11 is out of range"):
         loaded.run({"ids": np.r_[np.zeros(4999, np.int64), -11]})
     np.testing.assert_array_equal(loaded.run(inputs)["y"], expected(model, inputs)[0])
+
+
+def at_the_end_of_memory(array):
+    """A copy whose next byte cannot be touched."""
+    size = array.nbytes + -array.nbytes % mmap.PAGESIZE
+    pages = np.frombuffer(mmap.mmap(-1, size + mmap.PAGESIZE), np.uint8)
+    assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(pages.ctypes.data + size), mmap.PAGESIZE, 0) == 0
+    placed = pages[size - array.nbytes : size].view(array.dtype).reshape(array.shape)
+    placed[...] = array
+    return placed
+
+
+@pytest.mark.parametrize(
+    ("body", "shape", "constants"),
+    [
+        ("y = MatMulInteger(x, w)", (5, 7), {"w": noise(7, 9, dtype=np.int8)}),
+        ("y = BitwiseNot(x) z = MatMulInteger(y, w)", (5, 7), {"w": noise(7, 9, dtype=np.int8)}),
+        ("y = Cast<to=1>(x) z = MatMul(w, y)", (7, 19), {"w": noise(3, 7)}),
+        ("y = Cast<to=1>(x) z = Transpose(y)", (19, 21), {}),
+        ("y = Cast<to=1>(x) z = MaxPool<kernel_shape=[3,3], strides=[2,2]>(y)", (1, 2, 17, 37), {}),
+        ("y = Cast<to=1>(x) z = Softmax(y)", (3, 37), {}),
+    ],
+)
+def test_nothing_is_read_past_a_callers_buffer(body, shape, constants):
+    inputs = {"x": noise(*shape, dtype=np.uint8)}
+    model = spell(body, inputs, constants, "y, z" if "z =" in body else "y")
+    references = expected(model, inputs)
+    results = [at_the_end_of_memory(np.zeros_like(reference)) for reference in references]
+    opdock.load(model, backend="cpu").bind([at_the_end_of_memory(inputs["x"])], results).run()
+    assert max(map(error, results, references)) < 1e-6

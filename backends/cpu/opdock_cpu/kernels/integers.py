@@ -2,7 +2,9 @@
 
 import math
 
+from opdock.definitions.creation import full
 from opdock.definitions.primitives import cast
+from opdock.definitions.quantization import matmul_integer
 from opdock.definitions.reductions import reduce_sum
 from opdock.definitions.views import along_axis
 from opdock.ir.dtypes import FLOAT32, INT8, INT16, INT32, UINT8
@@ -48,11 +50,19 @@ class TiledInt8(ProductKernel):
         (x, x_zero), (w, w_zero) = _shifted(x, x_zero, UINT8), _shifted(w, w_zero, INT8)
         total = self.multiply(node, x, w, QUADS, options, x_zero.scalar)
         if not _is_zero(x_zero):
-            sums = reduce_sum(cast(w, to=INT32), axes=range(1, w.rank) if self.convolves else -2)
+            if self.convolves or w.constant is not None:
+                sums = reduce_sum(cast(w, to=INT32), axes=range(1, w.rank) if self.convolves else -2)
+            else:
+                sums = self._product(full((1, w.shape[-2]), 1, UINT8), w, options)
             total -= x_zero * (along_axis(sums, 1, total.rank) if self.convolves else sums)
         if not _is_zero(w_zero):
-            total -= w_zero * reduce_sum(cast(x, to=INT32) - x_zero, axes=-1)
+            total -= w_zero * (self._product(x, full((w.shape[-2], 1), 1, INT8), options) - x_zero * w.shape[-2])
         return total
+
+    def _product(self, x: Value, w: Value, options: Options) -> Value:
+        """With ones, this sums bytes without first widening them in memory."""
+        product = matmul_integer(x, w)
+        return self.multiply(node, x, w, QUADS, options) if (node := product.made_by(self.op)) else product
 
 
 class TiledInt16(ProductKernel):

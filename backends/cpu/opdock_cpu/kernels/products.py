@@ -28,6 +28,7 @@ from opdock.plugin import (
 from opdock_cpu.kernels.base import NativeKernel, Work, derive_pair, evenly
 from opdock_cpu.kernels.maps import access_of, bits_of, byte_stride, epilogue_of, space_of, written
 from opdock_cpu.kernels.packing import Panels, pack, panel_width, tiler
+from opdock_cpu.kernels.pointwise import copy
 from opdock_cpu.kernels.windows import channels_last, corners, tap_offsets, unpadded, window_of, window_refusal
 from opdock_cpu.native.machine import host
 from opdock_cpu.native.nests import nest_address
@@ -40,6 +41,7 @@ from opdock_cpu.vector.tile import Format
 BLOCK_WORDS = 512
 COPIED_BLOCK_WORDS = 128  # a block that a task packs for itself stays in the first level
 SMALL_WEIGHTS = 70_000  # bytes that cost little to read again for each few rows
+CACHED_WEIGHTS = 2_000_000  # bytes in a layer of a model that probably fits in the last-level cache
 SMALLEST_TASK = 3_000  # in steps of one row along the depth of one panel
 # That meet one block of weights: enough to hide its loading, and few enough to stay in cache.
 FEWEST_ROWS, MOST_ROWS = 30, 264
@@ -56,7 +58,8 @@ def _block(matrices: int, rows: int, columns: int, depth: int, width: int, threa
     if not packs and rows >= 4 * group * wanted and depth * 4 * columns <= SMALL_WEIGHTS:
         return evenly(rows, group * -(-SMALLEST_TASK // (group * depth * panels)), tile_rows), columns
     sharers = min(wanted, max(rows * depth * panels // SMALLEST_TASK, 1))
-    down = min(sharers, max(rows // (FEWEST_ROWS if panels >= wanted else tile_rows), 1))
+    fewest = tile_rows if panels < wanted else FEWEST_ROWS // (1 + (depth * 4 * columns < CACHED_WEIGHTS))
+    down = min(sharers, max(rows // fewest, 1))
     down *= -(-rows // (down * MOST_ROWS))
     panels_per_task = -(-SMALLEST_TASK // (depth * max(rows // down, tile_rows)))
     return -(-rows // down), evenly(panels, panels_per_task) * width
@@ -142,17 +145,18 @@ class ProductKernel(NativeKernel):
         words = dims.product(w.shape[len(batch) : -2]) * (w.shape[-2] // form.per_word)
         return move_axis(with_shape(w, *batch, words, form.per_word, w.shape[-1]), -2, -1)
 
+    def _order(self, left: View) -> Order:
+        return channels_last(left.rank) if self.convolves else tuple(range(left.rank))
+
     def reads(self, node: Node, index: int, view: View) -> Order | None:
         form = node.attributes["form"]
         if index > 0:
             return None if index == 1 or form.per_word == 1 else super().reads(node, index, view)
-        order = channels_last(view.rank) if self.convolves else tuple(range(view.rank))
+        order = self._order(view)
         fits = view.is_contiguous_along(order[-1])
         if self.convolves and _joins_pixels(node) and node.attributes["kernel_shape"][-1] > 1:
             fits &= view.strides[-1] == view.shape[1]
-        # A last word that is not full is read whole, and the rest meets zeros. The arena has room after its end.
-        is_whole = form.per_word == 1 or node.inputs[1].shape[1 if self.convolves else -2] % form.per_word == 0
-        return None if fits and (is_whole or view.allocation.in_arena) else order
+        return None if fits else order
 
     def writes(self, node: Node, inputs: Sequence[View]) -> Order | None:
         return channels_last(node.output.rank) if self.convolves else None
@@ -161,6 +165,10 @@ class ProductKernel(NativeKernel):
         assert step.node is not None
         node, left, w = step.node, *step.inputs[:2]
         form, panels = node.attributes["form"], node.attributes["panels"]
+        if w.shape[1 if self.convolves else -2] % form.per_word != 0 and not left.allocation.in_arena:
+            # A last word that is not full is read whole, and the rest meets zeros. Only the arena has room for that.
+            given, left = left, View.allocate(left.dtype, left.shape, self._order(left))
+            yield copy(left, given, threads=threads)._replace(temporaries=(left,))
         batch: Sequence[Dim]
         if self.convolves:
             window, group = window_of(node), node.attributes["group"]

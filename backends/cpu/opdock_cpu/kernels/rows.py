@@ -52,7 +52,7 @@ class Reduce(NativeKernel):
     """One command for each run of reduced axes, innermost first. So long sums are sums of partial sums."""
 
     dtypes = dtypes.STANDARD
-    LONGEST_ROW = 1 << 14  # of several axes together
+    MOST_MERGED = 1 << 14  # elements
 
     def __init__(self, combination: str) -> None:
         self.op, self.combination = f"Reduce{combination}", combination
@@ -80,7 +80,8 @@ class Reduce(NativeKernel):
 
     def _merges(self, view: View, axes: list[int]) -> bool:
         part = view.transposed(axes)
-        is_short = dims.typical(dims.product(part.shape)) <= self.LONGEST_ROW
+        # Across rows, keeping the outer axis for later lets each thread start on the part that is in its own cache.
+        is_short = dims.typical(dims.product(part.shape if part.strides[-1] == 1 else view.shape)) <= self.MOST_MERGED
         return is_short and len(merge_axes(part.shape, [part.strides])) == 1
 
     def _reduce(self, target: View, source: View, axes: list[int], threads: int) -> Work:

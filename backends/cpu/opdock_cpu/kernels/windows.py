@@ -77,8 +77,8 @@ class _WindowKernel(NativeKernel):
         views, pixel_step = written(step, channels_last(x.rank)), byte_stride(x, -1)
         line = None
         if _by_lines(step.node, x):
-            views, pixel_step = written(step), -1  # which no row's stride is, so rows go one at a time
             reads = [view.transposed((0, x.rank - 1, *range(1, x.rank - 1))) for view in reads]
+            views, pixel_step = written(step), byte_stride(reads[0], -2)
         elif window.kernel_shape[-1] <= LONGEST_UNROLLED_LINE:
             line = window.kernel_shape[-1], window.strides[-1], window.dilations[-1]
         taps = tap_offsets(x, window, window.rank - bool(line))

@@ -61,6 +61,13 @@ def reduce_rows(code: Code, name: str, dtype: DType) -> None:
         code.store(target.address, target.row_stride * row, total)
 
 
+def _power(source: Matrix, target: Matrix, row: Lanes, span: Span, highest: Lanes) -> Lanes:
+    """This pass has arithmetic to do, so it fetches the next row for those that would only wait."""
+    source.prefetch(row + 1, span)
+    target.prefetch(row + 1, span)
+    return exp(source.load(row, span) - highest)
+
+
 @generated
 def softmax_rows(code: Code, dtype: DType) -> None:
     rows, columns, _ = code.arguments(3)
@@ -69,9 +76,7 @@ def softmax_rows(code: Code, dtype: DType) -> None:
         highest = _reduce(columns, dtype, _MAX_OF_NUMBERS, lambda span: source.load(row, span))
 
         def power(span: Span) -> Lanes:
-            source.prefetch(row + 1, span)  # the other passes would only wait for memory
-            target.prefetch(row + 1, span)
-            target.store(row, span, result := exp(source.load(row, span) - highest))
+            target.store(row, span, result := _power(source, target, row, span, highest))
             return result
 
         share = 1 / _reduce(columns, dtype, _SUM, power)
@@ -86,12 +91,15 @@ def log_softmax_rows(code: Code, dtype: DType) -> None:
     with code.loop(0, rows) as row:
         highest = _reduce(columns, dtype, _MAX_OF_NUMBERS, lambda span: source.load(row, span))
 
-        def total(term: Callable[[Lanes], Lanes]) -> Lanes:
-            return _reduce(columns, dtype, _SUM, lambda span: term(source.load(row, span) - highest))
+        def power(span: Span) -> Lanes:
+            return _power(source, target, row, span, highest)
 
-        rest = Variable(total(exp) - 1)
+        def lesser_power(span: Span) -> Lanes:
+            return source.load(row, span).equals(highest).select(0, power(span))
+
+        rest = Variable(_reduce(columns, dtype, _SUM, power) - 1)
         with code.when(rest.value < 0.5):  # the largest element's own 1 has swallowed digits of a confident row
-            rest.value = total(lambda shifted: shifted.equals(0).select(0, exp(shifted)))
+            rest.value = _reduce(columns, dtype, _SUM, lesser_power)
         logarithm = by_c_library("log1p", rest.value.spread(1)).lane(0)
         for span in spans(columns, code.machine.lanes(dtype), UNROLL):
             target.store(row, span, source.load(row, span) - highest - logarithm)

@@ -36,7 +36,6 @@ def combine_taps(code: Code, name: str, dtype: DType, epilogue: Epilogue, access
     def over(start: Number, stop: Lanes, first: Lanes, count: int, span: Span) -> list[Lanes]:
         uses = itertools.product(range(count), range(shape.length))
         by_pixel = sorted((row * shape.stride + place * shape.dilation, row, place) for row, place in uses)
-        weights_row = first if shape.weights == "broadcast" else 0
         totals = [Variable(code.constant(reduction.neutral(dtype), dtype, span.count)) for _ in range(count)]
         with code.loop(start, stop) as tap:
             offset = tap * taps.offsets if shape.kind == "spaced" else code.load(taps.offsets, tap * 8, INT64)
@@ -47,7 +46,8 @@ def combine_taps(code: Code, name: str, dtype: DType, epilogue: Epilogue, access
                         totals[row].value = reduction.combine(totals[row].value, x)
                     else:
                         tap_weights = weights.shifted((tap * shape.length + place) * taps.weights_step)
-                        totals[row].value = x.multiply_add(tap_weights.load(weights_row, span), totals[row].value)
+                        weight = tap_weights.load(first + row if shape.weights == "broadcast" else 0, span)
+                        totals[row].value = x.multiply_add(weight, totals[row].value)
         return [total.value for total in totals]
 
     def combine(first: Lanes, count: int, unroll: int) -> None:
