@@ -1,7 +1,6 @@
 """If, Loop, Scan, sequences and optionals, both where planning decides them and where the host does."""
 
-import _thread
-import threading
+import signal
 
 import numpy as np
 import pytest
@@ -133,9 +132,15 @@ def test_an_endless_loop_yields_to_ctrl_c():
     model = opdock.load(
         net.model(net.Loop(None, net.input(True, name="go"), F32([0]), body=body.graph(going, body.Sin(state))))
     )
-    with pytest.raises(KeyboardInterrupt):  # noqa: PT012
-        threading.Timer(0.5, _thread.interrupt_main).start()
-        model.run({"go": True})
+    # A background job ignores SIGINT, so Ctrl-C's handler goes on a timer. It repeats, in case a finaliser swallows it.
+    earlier = signal.signal(signal.SIGALRM, signal.default_int_handler)
+    signal.setitimer(signal.ITIMER_REAL, 1, 10)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            model.run({"go": True})
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, earlier)
 
 
 @pytest.mark.parametrize("shape", [[2, 5], [2, "steps"]])

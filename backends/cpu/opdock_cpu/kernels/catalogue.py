@@ -1,4 +1,7 @@
-"""The cpu backend's kernels. For each operator, the first that takes and suits a node runs it."""
+"""The cpu backend's kernels. For each operator, the first that takes and suits a node runs it.
+
+Tuned `.opdock` files choose among them by name, so a kernel that has a rival must keep its name.
+"""
 
 from opdock.plugin import Kernel
 from opdock_cpu.kernels.attention import FlashAttention, ScaledAttention
