@@ -85,7 +85,8 @@ class Taps(NamedTuple):
     count: Word
     offsets: Word  # a list, or else the step from one to the next
     pixel_step: Word
-    weights_step: Word = 0
+    tap_weights_step: Word = 0
+    pixel_weights_step: Word = 0
 
 
 class Planes(NamedTuple):

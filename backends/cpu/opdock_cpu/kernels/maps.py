@@ -15,7 +15,7 @@ from opdock_cpu.vector.matrices import Access, Epilogue
 
 # In simple operations on one element. Handing a thread less than this costs more than it saves.
 SMALLEST_TASK = 12_000
-TASKS_PER_THREAD = 4
+TASKS_PER_THREAD = 2
 
 
 class Cut(IntEnum):

@@ -172,7 +172,7 @@ class ProductKernel(NativeKernel):
         batch: Sequence[Dim]
         if self.convolves:
             window, group = window_of(node), node.attributes["group"]
-            taps, batch = tap_offsets(left, window, window.rank - _joins_pixels(node)), (group,)
+            taps, batch = tap_offsets(left, window, window.rank - 1 if _joins_pixels(node) else None), (group,)
             outputs = [_by_group(view, group) for view in written(step, channels_last(left.rank))]
             left = _by_group(corners(left, window, node.output.shape[2:]), group)
             depth = dims.product(w.shape[1:]) // len(taps)

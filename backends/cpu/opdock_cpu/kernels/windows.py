@@ -29,10 +29,13 @@ def unpadded(window: Window) -> dict[str, Any]:
     return vars(replace(window, pads=(0,) * 2 * window.rank))
 
 
-def tap_offsets(x: View, window: Window, axes: int) -> list[Dim]:
-    """Those of the window's elements along its first few axes, from its corner."""
-    steps = [gap * byte_stride(x, 2 + axis) for axis, gap in enumerate(window.dilations)]
-    along = [[index * steps[axis] for index in range(size)] for axis, size in enumerate(window.kernel_shape[:axes])]
+def tap_offsets(x: View, window: Window, without: int | None) -> list[Dim]:
+    """Those of the window's elements from its corner, keeping to the start of one axis."""
+    along = [
+        [index * gap * byte_stride(x, 2 + axis) for index in range(size)]
+        for axis, (size, gap) in enumerate(zip(window.kernel_shape, window.dilations, strict=True))
+        if axis != without
+    ]
     return list(map(sum, itertools.product(*along)))
 
 
@@ -74,17 +77,21 @@ class _WindowKernel(NativeKernel):
         (x, *weights), window = step.inputs, window_of(step.node)
         source = corners(x, window, step.node.output.shape[2:])
         reads = [source, *(replace(w, shape=x.shape[1:2], strides=(1,)).broadcast(source.shape) for w in weights)]
-        views, pixel_step = written(step, channels_last(x.rank)), byte_stride(x, -1)
-        line = None
+        views, along = written(step, channels_last(x.rank)), window.rank - 1
         if _by_lines(step.node, x):
+            views, along = written(step), 0
             reads = [view.transposed((0, x.rank - 1, *range(1, x.rank - 1))) for view in reads]
-            views, pixel_step = written(step), byte_stride(reads[0], -2)
-        elif window.kernel_shape[-1] <= LONGEST_UNROLLED_LINE:
-            line = window.kernel_shape[-1], window.strides[-1], window.dilations[-1]
-        taps = tap_offsets(x, window, window.rank - bool(line))
-        shape = TapShape("listed", *line or (1, 1, 1), weights=access_of(reads[-1]) if weights else None)
+        # Windows that neighbour along that axis share loads. Its weights must be the innermost or the outermost.
+        is_unrolled = window.kernel_shape[along] <= LONGEST_UNROLLED_LINE
+        line = (
+            (window.kernel_shape[along], window.strides[along], window.dilations[along]) if is_unrolled else (1, 1, 1)
+        )
+        taps = tap_offsets(x, window, without=along if is_unrolled else None)
+        shape = TapShape("listed", *line, weights=access_of(reads[-1]) if weights else None)
         code = combine_taps(self.combination, x.dtype, epilogue_of(step.epilogue, views), access_of(reads[0]), shape)
-        parameters = Taps(len(taps), taps, pixel_step, x.shape[1] * x.dtype.itemsize)
+        per_pixel = x.shape[1] * x.dtype.itemsize
+        weight_steps = (line[0] * per_pixel, per_pixel) if along else (per_pixel, len(taps) * per_pixel)
+        parameters = Taps(len(taps), taps, byte_stride(x, 2 + along), *weight_steps)
         yield mapped(code, views + reads, threads, Cut.ROWS, 1 + len(taps) * shape.length // 3, parameters)
 
 

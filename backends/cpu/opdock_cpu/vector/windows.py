@@ -27,7 +27,7 @@ class TapShape(NamedTuple):
 
 @generated
 def combine_taps(code: Code, name: str, dtype: DType, epilogue: Epilogue, access: Access, shape: TapShape) -> None:
-    """Combines the source, shifted by each tap in turn. Any weights are shifted by a step for each."""
+    """Combines the source, shifted by each tap in turn. Any weights are shifted along with it."""
     rows, columns, parameters = code.arguments(3)
     writer, source = Writer(code, epilogue), Matrix.take(code, dtype, access)
     weights = None if shape.weights is None else Matrix.take(code, dtype, shape.weights)
@@ -45,9 +45,8 @@ def combine_taps(code: Code, name: str, dtype: DType, epilogue: Epilogue, access
                     if weights is None:
                         totals[row].value = reduction.combine(totals[row].value, x)
                     else:
-                        tap_weights = weights.shifted((tap * shape.length + place) * taps.weights_step)
-                        weight = tap_weights.load(first + row if shape.weights == "broadcast" else 0, span)
-                        totals[row].value = x.multiply_add(weight, totals[row].value)
+                        weight = weights.shifted(tap * taps.tap_weights_step + place * taps.pixel_weights_step)
+                        totals[row].value = x.multiply_add(weight.load(first, span), totals[row].value)
         return [total.value for total in totals]
 
     def combine(first: Lanes, count: int, unroll: int) -> None:
@@ -64,8 +63,11 @@ def combine_taps(code: Code, name: str, dtype: DType, epilogue: Epilogue, access
             for row, result in enumerate(results):
                 writer.write(first + row, span, result)
 
-    # A block needs rows that are a window's stride apart.
-    whole = source.row_stride.equals(taps.pixel_step * shape.stride).select(rows - rows % ROWS_AT_ONCE, 0)
+    # A block needs rows that are a window's stride apart, and have the same weights.
+    in_blocks = source.row_stride.equals(taps.pixel_step * shape.stride)
+    if weights is not None:
+        in_blocks &= weights.row_stride.equals(0)
+    whole = in_blocks.select(rows - rows % ROWS_AT_ONCE, 0)
     with code.loop(0, whole, ROWS_AT_ONCE) as row:
         combine(row, ROWS_AT_ONCE, 1)
     with code.loop(whole, rows) as row:
