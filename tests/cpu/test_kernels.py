@@ -169,3 +169,15 @@ def test_nothing_is_read_past_a_callers_buffer(body, shape, constants):
     results = [at_the_end_of_memory(np.zeros_like(reference)) for reference in references]
     opdock.load(model, backend="cpu").bind([at_the_end_of_memory(inputs["x"])], results).run()
     assert max(map(error, results, references)) < 1e-6
+
+
+def test_an_integer_product_of_symbolic_depth():
+    def example(rows, depth, columns):
+        shapes = {"a": (rows, depth), "b": (depth, columns), "az": (), "bz": ()}
+        return {name: noise(*shape, dtype=np.uint8) for name, shape in shapes.items()}
+
+    model = spell("y = MatMulInteger(a, b, az, bz)", example(1, 1, 1), shapes={"a": ["m", "k"], "b": ["k", "n"]})
+    loaded = opdock.load(model, backend="cpu")
+    for sizes in [(3, 1, 2), (40, 130, 70), (7, 64, 1)]:
+        a, b, a_zero, b_zero = (inputs := example(*sizes)).values()
+        np.testing.assert_array_equal(loaded.run(inputs)["y"], (a.astype(int) - a_zero) @ (b.astype(int) - b_zero))

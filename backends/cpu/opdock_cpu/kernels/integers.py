@@ -49,14 +49,16 @@ class TiledInt8(ProductKernel):
         x, w, x_zero, w_zero = node.inputs
         (x, x_zero), (w, w_zero) = _shifted(x, x_zero, UINT8), _shifted(w, w_zero, INT8)
         total = self.multiply(node, x, w, QUADS, options, x_zero.scalar)
+        ones = full((1, w.shape[-2]), 1, UINT8)
         if not _is_zero(x_zero):
             if self.convolves or w.constant is not None:
                 sums = reduce_sum(cast(w, to=INT32), axes=range(1, w.rank) if self.convolves else -2)
             else:
-                sums = self._product(full((1, w.shape[-2]), 1, UINT8), w, options)
+                sums = self._product(ones, w, options)
             total -= x_zero * (along_axis(sums, 1, total.rank) if self.convolves else sums)
         if not _is_zero(w_zero):
-            total -= w_zero * (self._product(x, full((w.shape[-2], 1), 1, INT8), options) - x_zero * w.shape[-2])
+            row_sums, depth = (self._product(left, full((w.shape[-2], 1), 1, INT8), options) for left in (x, ones))
+            total -= w_zero * (row_sums - x_zero * depth)
         return total
 
     def _product(self, x: Value, w: Value, options: Options) -> Value:
