@@ -181,3 +181,10 @@ def test_an_integer_product_of_symbolic_depth():
     for sizes in [(3, 1, 2), (40, 130, 70), (7, 64, 1)]:
         a, b, a_zero, b_zero = (inputs := example(*sizes)).values()
         np.testing.assert_array_equal(loaded.run(inputs)["y"], (a.astype(int) - a_zero) @ (b.astype(int) - b_zero))
+
+
+def test_one_weight_under_two_zero_points():
+    inputs = {"x": noise(1, 4, 5, 5, dtype=np.uint8)}
+    constants = {"w": noise(3, 4, 1, 1, dtype=np.uint8), "none": np.uint8(0), "low": np.uint8(3), "high": np.uint8(200)}
+    model = spell("y = ConvInteger(x, w, none, low) z = ConvInteger(x, w, none, high)", inputs, constants, "y, z")
+    check(model, inputs, bound=0)

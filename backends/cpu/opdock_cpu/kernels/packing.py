@@ -56,13 +56,12 @@ def huge_pages(nbytes: int) -> Array:
     return whole.part(-whole.address % HUGE_PAGE, nbytes).array
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)  # nodes are merged by their attributes' text, so it must show identity
 class Panels:
     """Matrices of `[taps, depth, columns]`, as `[matrices, panels, taps, words, width, per_word]`."""
 
-    form: Format
-    array: Array = field(repr=False)
-    extras: dict[str, Value] = field(default_factory=dict, repr=False)  # constants for undoing what packing did
+    array: Array
+    extras: dict[str, Value] = field(default_factory=dict)  # constants for undoing what packing did
 
     @property
     def width(self) -> int:
@@ -85,4 +84,4 @@ def pack(weights: Array, form: Format, options: Options, convert: Callable[[Arra
                 part = block[:, place :: form.per_word]
                 array[matrix, panel, :, : part.shape[1], : stop - start, place] = part
     assert array is not None
-    return Panels(form, array)
+    return Panels(array)
