@@ -19,10 +19,10 @@ from opdock.definitions.normalization import normalize, softmax
 from opdock.definitions.primitives import maximum
 from opdock.ir.operator import Builder
 from opdock.plugin import BackendError, Error, Graph, KernelTable, Options, Sizes, Value, as_bytes, constant, dtypes
+from opdock.plugin.code_cache import write_whole
 from opdock_opencl.backend import OpenClBackend
 from opdock_opencl.kernels import COPY, KERNELS
 from opdock_opencl.program import OpenClProgram
-from opdock_opencl.storage import write_whole
 from opdock_opencl.tiling import Tile, Tiling
 
 ROUNDS = 7

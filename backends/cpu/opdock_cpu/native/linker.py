@@ -2,18 +2,16 @@
 
 import hashlib
 import os
-import tempfile
 import threading
 from collections.abc import Callable, Hashable
-from contextlib import suppress
 from functools import cache, wraps
 from pathlib import Path
 from typing import Concatenate, ParamSpec
 
 import llvmlite
 import llvmlite.binding as llvm
-import platformdirs
 
+from opdock.plugin import code_cache
 from opdock_cpu.native.machine import Machine, host
 from opdock_cpu.vector.code import Code
 
@@ -35,10 +33,6 @@ def _generator_digest() -> bytes:
     package = Path(__file__).parents[1]
     files = sorted(file for part in ("native", "vector", "loops") for file in (package / part).glob("*.py"))
     return _digest(b"".join([*map(Path.read_bytes, files), repr((host(), llvmlite.__version__)).encode()]))
-
-
-def _cache_folder() -> Path:
-    return Path(os.environ.get("OPDOCK_CACHE") or platformdirs.user_cache_path("opdock")) / "cpu"
 
 
 def _target_machine(machine: Machine) -> llvm.TargetMachine:
@@ -78,31 +72,14 @@ def _engine() -> llvm.ExecutionEngine:
 def link(recipe: Hashable, build: Callable[[str], llvm.ModuleRef]) -> Callable[[str], int]:
     """Loads the module that `build(prefix)` makes, and returns a lookup for the symbols that start with the prefix."""
     name = _digest(_generator_digest() + repr(recipe).encode()).hex()
-    prefix, file = f"opdock_{name}_", _cache_folder() / f"{name}.o"
+    prefix, file = f"opdock_{name}_", code_cache.folder("cpu") / f"{name}.o"
     with _LOCK:
-        if (code := _read(file)) is None:
+        if (code := code_cache.recall(file)) is None:
             code = _shared_target_machine(host()).emit_object(optimised(build(prefix), host()))
-            _write(file, code)
+            code_cache.keep(file, code)
         _engine().add_object_file(llvm.ObjectFileRef.from_data(code))
         _engine().finalize_object()
     return lambda symbol: int(_engine().get_function_address(prefix + symbol))
-
-
-def _read(file: Path) -> bytes | None:
-    """Only what this user wrote, and wrote whole, is trusted."""
-    with suppress(OSError), file.open("rb") as stream:
-        checksum, code = stream.read(_DIGEST_BYTES), stream.read()
-        if os.fstat(stream.fileno()).st_uid == os.getuid() and checksum == _digest(file.name.encode() + code):
-            return code
-    return None
-
-
-def _write(file: Path, code: bytes) -> None:
-    with suppress(OSError):  # a cache that cannot be written costs only time
-        file.parent.mkdir(0o700, parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=file.parent, delete=False) as stream:
-            stream.write(_digest(file.name.encode() + code) + code)
-        Path(stream.name).replace(file)
 
 
 def generated(generate: Callable[Concatenate[Code, Recipe], None]) -> Callable[Recipe, int]:
